@@ -1,0 +1,1 @@
+"""Training configs in RL Zoo format, one file per algorithm."""
