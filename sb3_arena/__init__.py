@@ -1,0 +1,23 @@
+"""CEM, REINFORCE with decayed episodes, Pong and two-agent DDPG for Stable-Baselines3."""
+
+from typing import TYPE_CHECKING
+
+import gymnasium
+
+from sb3_arena.common.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from sb3_arena.cem import CEM as CEM
+    from sb3_arena.envs.make import make_vec_env as make_vec_env
+
+__version__ = "0.1.0"
+
+__getattr__, __all__ = lazy_names(
+    __name__,
+    {
+        "CEM": "sb3_arena.cem",
+        "make_vec_env": "sb3_arena.envs.make",
+    },
+)
+
+gymnasium.register("sb3_arena/Pong-v0", "sb3_arena.envs.pong.env:PongEnv", max_episode_steps=27_000)

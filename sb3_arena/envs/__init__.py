@@ -1,0 +1,15 @@
+"""Environments: batched simulators, and adapters for other people's."""
+
+from typing import TYPE_CHECKING
+
+from sb3_arena.common.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from sb3_arena.envs.make import make_vec_env as make_vec_env
+
+__getattr__, __all__ = lazy_names(
+    __name__,
+    {
+        "make_vec_env": "sb3_arena.envs.make",
+    },
+)

@@ -1,0 +1,58 @@
+"""Observations as rows of numbers. The same code serves numpy when playing and torch when exporting."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import maybe_transpose
+
+_SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def check_observation_space(space: spaces.Space) -> None:
+    for part in space.values() if isinstance(space, spaces.Dict) else [space]:
+        if not isinstance(part, _SUPPORTED):
+            raise ValueError(
+                f"Observations of {type(part).__name__} are not supported here. Use Box, Discrete, MultiDiscrete, "
+                "MultiBinary or a flat Dict of those; gymnasium.wrappers.FlattenObservation converts most others."
+            )
+
+
+def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
+    """A batch of n observations -> (n, `spaces.flatdim(space)`), with discrete values one-hot.
+
+    :param xp: `numpy` or `torch`, whichever holds the observations.
+    """
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        rows = observations.reshape(observations.shape[0], -1)
+        # Numba has no half precision.
+        return rows.astype(np.float32) if rows.dtype == np.float16 else rows
+    if isinstance(space, spaces.Dict):
+        return xp.concatenate([flatten(observations[key], part, xp) for key, part in space.items()], 1)
+    assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    columns = observations.reshape(observations.shape[0], -1)
+    one_hots = [
+        columns[:, i : i + 1] == xp.arange(start, start + size, device=columns.device)
+        for i, (start, size) in enumerate(zip(np.ravel(space.start).tolist(), sizes, strict=True))
+    ]
+    return xp.asarray(xp.concatenate(one_hots, 1), dtype=xp.float32)
+
+
+def as_batch(observation: Any, space: spaces.Space) -> tuple[Any, bool]:
+    """Return what a user passed to `predict` as a batch, and whether it was one already."""
+    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+        raise ValueError("predict() got an (observation, info) pair. Unpack it: observation, info = env.reset().")
+    if isinstance(space, spaces.Dict):
+        if not isinstance(observation, dict) or space.keys() - observation.keys():
+            raise ValueError(f"predict() needs a dict with the keys {list(space.keys())}.")
+        parts = {key: as_batch(observation[key], part) for key, part in space.items()}
+        return {key: batch for key, (batch, _) in parts.items()}, any(was_batch for _, was_batch in parts.values())
+    array = np.asarray(observation)
+    if array.ndim >= 3:
+        array = maybe_transpose(array, space)
+    if array.shape == space.shape:
+        return array[None], False
+    if array.shape[1:] == space.shape:
+        return array, True
+    raise ValueError(f"predict() needs an observation of shape {space.shape}, or a batch of them, not {array.shape}.")

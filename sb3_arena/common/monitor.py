@@ -1,0 +1,99 @@
+"""Episode scores for a whole VecEnv, at a cost that grows with finished episodes and not with slots."""
+
+import csv
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+
+class EpisodeMonitor(VecMonitor):
+    """SB3's `VecMonitor`, reporting `info["match_score"]` as the episode's score where the env gives one.
+
+    Where the envs inside have a `Monitor`, its figures are kept, since they are taken before any reward wrapper.
+
+    :param monitor_dir: folder for `0.monitor.csv`, which holds every slot's episodes. An existing file is added to.
+    """
+
+    def __init__(
+        self, venv: VecEnv, monitor_dir: str | os.PathLike[str] | None = None, info_keywords: tuple[str, ...] = ()
+    ) -> None:
+        VecEnvWrapper.__init__(self, venv)
+        self.info_keywords = tuple(info_keywords)
+        self.monitored_inside = venv.env_is_wrapped(Monitor)[0]
+        self.episode_returns: np.ndarray = np.zeros(self.num_envs)
+        self.episode_starts = np.zeros(self.num_envs, np.int64)
+        self.n_steps = 0
+        self.t_start = time.time()
+        self.file = None
+        if monitor_dir is not None:
+            path = Path(monitor_dir, "0.monitor.csv")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.file = path.open("a", newline="", encoding="utf-8")
+            self.writer = csv.DictWriter(
+                self.file, ("r", "l", "t", *info_keywords), extrasaction="ignore", lineterminator="\n"
+            )
+            if self.file.tell() == 0:
+                spec = venv.get_attr("spec", 0)[0] if venv.has_attr("spec") else None
+                self.file.write(f"#{json.dumps({'t_start': self.t_start, 'env_id': str(spec and spec.id)})}\n")
+                self.writer.writeheader()
+                self.file.flush()
+
+    def reset(self) -> Any:
+        self.episode_returns[:] = 0
+        self.episode_starts[:] = self.n_steps
+        return self.venv.reset()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        self.episode_returns += rewards
+        self.n_steps += 1
+        finished = dones.nonzero()[0].tolist()
+        for slot in finished:
+            self._report(slot, infos[slot])
+        if finished and self.file:
+            self.file.flush()
+        return observations, rewards, dones, infos
+
+    def _report(self, slot: int, info: dict[str, Any]) -> None:
+        if not self.monitored_inside:
+            length = self.n_steps - self.episode_starts.item(slot)
+            info["episode"] = {"r": self.episode_returns.item(slot), "l": length}
+            info["episode"].update((key, info[key]) for key in self.info_keywords)
+        self.episode_returns[slot] = 0
+        self.episode_starts[slot] = self.n_steps
+        if "episode" in info:  # A lost Atari life is `done`, but the game goes on.
+            episode = info["episode"]
+            episode["r"] = round(float(info.get("match_score", episode["r"])), 6)
+            episode["t"] = round(time.time() - self.t_start, 6)
+            if self.file:
+                self.writer.writerow(episode)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs: the episodes in play, the clock, and how much of the file is written."""
+        return {
+            "episode_returns": self.episode_returns.copy(),
+            "episode_lengths": self.n_steps - self.episode_starts,
+            "seconds": time.time() - self.t_start,
+            "file_size": self.file.tell() if self.file else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to `state`, dropping rows written since: the resumed run plays those episodes again."""
+        self.episode_returns[:] = state["episode_returns"]
+        self.episode_starts[:] = self.n_steps - state["episode_lengths"]
+        self.t_start = time.time() - state["seconds"]
+        if self.file and state["file_size"] is not None and state["file_size"] < self.file.tell():
+            self.file.truncate(state["file_size"])
+            self.file.seek(0, os.SEEK_END)
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+        self.venv.close()

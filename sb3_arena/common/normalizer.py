@@ -1,0 +1,70 @@
+"""Running standardisation of observations. It lives in the policy, so weights and statistics are never parted."""
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_arena.common.checks import check_finite
+from sb3_arena.common.compiled import compiled
+
+CLIP = 10.0
+COUNT, MEAN, SQUARES, SCALE = range(4)
+
+
+@compiled
+def _absorb(statistics: np.ndarray, rows: np.ndarray) -> bool:
+    """Welford's update. Returns False, with nothing changed, if a value is not finite."""
+    if not np.isfinite(rows).all():
+        return False
+    count, mean, squares, scale = statistics[COUNT], statistics[MEAN], statistics[SQUARES], statistics[SCALE]
+    for row in rows:
+        share = 1 / (count[0] + 1)
+        for i in range(len(row)):
+            gap = row[i] - mean[i]
+            count[i] += 1
+            mean[i] += gap * share
+            squares[i] += gap * (row[i] - mean[i])
+    for i in range(len(scale)):
+        # No epsilon: it would mute values that are merely tiny. A value that has never varied reads as 0.
+        scale[i] = np.sqrt(count[i] / squares[i]) if squares[i] > 0 else 0.0
+    return True
+
+
+@compiled
+def _standardize(statistics: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    result = np.empty(rows.shape, np.float32)
+    for row in range(rows.shape[0]):
+        for i in range(rows.shape[1]):
+            value = (rows[row, i] - statistics[MEAN, i]) * statistics[SCALE, i]
+            result[row, i] = CLIP if value > CLIP else -CLIP if value < -CLIP else value
+    return result
+
+
+class Normalizer(nn.Module):
+    """Maps rows of `size` values to mean 0 and deviation 1, clipped at 10. Statistics are float64, on the host."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.statistics = np.zeros((4, size))
+        self.statistics[SCALE] = 1
+
+    def update(self, rows: np.ndarray) -> None:
+        if not _absorb(self.statistics, rows):
+            check_finite("the env's observations", rows)
+
+    def standardize(self, rows: np.ndarray) -> np.ndarray:
+        """(n, size) of any real type -> (n, size) float32."""
+        return _standardize(self.statistics, rows)
+
+    def forward(self, rows: th.Tensor) -> th.Tensor:
+        """`standardize` for tensors, which export can trace."""
+        mean, scale = (th.tensor(self.statistics[row], device=rows.device) for row in (MEAN, SCALE))
+        return ((rows - mean) * scale).float().clamp(-CLIP, CLIP)
+
+    def get_extra_state(self) -> th.Tensor:
+        return th.from_numpy(self.statistics)
+
+    def set_extra_state(self, state: th.Tensor) -> None:
+        if state.shape != self.statistics.shape:
+            raise ValueError(f"These weights are for {state.shape[-1]} inputs, not {self.statistics.shape[-1]}.")
+        self.statistics[:] = state.cpu().numpy()
