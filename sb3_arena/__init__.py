@@ -8,6 +8,7 @@ from sb3_arena.common.lazy import lazy_names
 
 if TYPE_CHECKING:
     from sb3_arena.cem import CEM as CEM
+    from sb3_arena.common.symmetry import Symmetry as Symmetry
     from sb3_arena.envs.make import make_vec_env as make_vec_env
 
 __version__ = "0.1.0"
@@ -16,8 +17,10 @@ __getattr__, __all__ = lazy_names(
     __name__,
     {
         "CEM": "sb3_arena.cem",
+        "Symmetry": "sb3_arena.common.symmetry",
         "make_vec_env": "sb3_arena.envs.make",
     },
 )
 
 gymnasium.register("sb3_arena/Pong-v0", "sb3_arena.envs.pong.env:PongEnv", max_episode_steps=27_000)
+gymnasium.register("sb3_arena/Tennis-v0", "sb3_arena.envs.tennis.env:TennisEnv", max_episode_steps=1001)

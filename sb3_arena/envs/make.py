@@ -25,12 +25,16 @@ _BATCHED = {
     f"{_CLASSIC}.mountain_car:MountainCarEnv": "classic:MountainCar",
     f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": "classic:MountainCarContinuous",
     "sb3_arena.envs.pong.env:PongEnv": "pong.env:BatchedPong",
+    "sb3_arena.envs.tennis.env:TennisEnv": "tennis.env:BatchedTennis",
 }
 
 
 def find_spec(env_id: str) -> EnvSpec:
     """Look up `Name-v1`, `Name` (its latest version) or `module:Name-v1` (imported first), as `gymnasium.make` does."""
     module, _, name = env_id.rpartition(":")
+    if module == "pettingzoo":
+        adapter = "sb3_arena.envs.pettingzoo:PettingZooEnv"
+        return EnvSpec(env_id, adapter, disable_env_checker=True, kwargs={"env": name})
     if module:
         import_module(module)
     if name not in gym.registry:

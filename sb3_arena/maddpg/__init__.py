@@ -1,0 +1,1 @@
+"""DDPG for several agents, with flipped replay."""
