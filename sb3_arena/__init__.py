@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sb3_arena.cem import CEM as CEM
     from sb3_arena.common.symmetry import Symmetry as Symmetry
     from sb3_arena.envs.make import make_vec_env as make_vec_env
+    from sb3_arena.reinforce import REINFORCE as REINFORCE
+    from sb3_arena.reinforce import PongPolicy as PongPolicy
 
 __version__ = "0.1.0"
 
@@ -18,6 +20,8 @@ __getattr__, __all__ = lazy_names(
     {
         "CEM": "sb3_arena.cem",
         "Symmetry": "sb3_arena.common.symmetry",
+        "REINFORCE": "sb3_arena.reinforce",
+        "PongPolicy": "sb3_arena.reinforce",
         "make_vec_env": "sb3_arena.envs.make",
     },
 )

@@ -143,7 +143,9 @@ class CEM(ArenaAlgorithm):
 
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
-            outputs = actor(policy.features(self._last_obs, learn=True))
+            rows = policy.rows(self._last_obs)
+            policy.observe(rows)
+            outputs = actor(policy.features(rows))
             actions = policy.head.to_action(policy.head.sample(outputs, self.rng))
             new_obs, rewards, dones, infos = env.step(actions)
             self._last_obs = new_obs  # type: ignore[assignment]

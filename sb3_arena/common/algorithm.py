@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_arena.common.archive import Source, read_archive, write_archive
-from sb3_arena.common.checks import check_choice, check_count, check_number
+from sb3_arena.common.checks import check_choice, check_count, check_finite, check_number
 from sb3_arena.common.seeding import derive_seed
 
 _NOT_SETTINGS = {"self", "policy", "env", "device", "_init_setup_model"}
@@ -186,6 +186,10 @@ class ArenaAlgorithm(BaseAlgorithm):
         settings = [name for name in self.setting_names() if hasattr(self, name)]
         names = [name for name in (*_DESIGN, *settings, *_PROGRESS, *self.state_names) if name not in (exclude or ())]
         entries = {name: getattr(self, name) for name in (*names, *(include or ()))}
+        for name, weights in self.policy.named_parameters():
+            check_finite(
+                f"the weights {name!r}", weights.numpy(force=True), "Nothing was saved. Go back to a checkpoint"
+            )
         write_archive(path, self.kind, entries, self.get_parameters())
 
     @classmethod

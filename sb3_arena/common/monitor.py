@@ -5,7 +5,7 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
@@ -31,19 +31,21 @@ class EpisodeMonitor(VecMonitor):
         self.episode_starts = np.zeros(self.num_envs, np.int64)
         self.n_steps = 0
         self.t_start = time.time()
-        self.file = None
+        self.file: TextIO | None = None
         if monitor_dir is not None:
-            path = Path(monitor_dir, "0.monitor.csv")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self.file = path.open("a", newline="", encoding="utf-8")
-            self.writer = csv.DictWriter(
-                self.file, ("r", "l", "t", *info_keywords), extrasaction="ignore", lineterminator="\n"
-            )
-            if self.file.tell() == 0:
-                spec = venv.get_attr("spec", 0)[0] if venv.has_attr("spec") else None
-                self.file.write(f"#{json.dumps({'t_start': self.t_start, 'env_id': str(spec and spec.id)})}\n")
-                self.writer.writeheader()
-                self.file.flush()
+            self.write_to(monitor_dir)
+
+    def write_to(self, monitor_dir: str | os.PathLike[str]) -> None:
+        path = Path(monitor_dir, "0.monitor.csv")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.file = path.open("a", newline="", encoding="utf-8")
+        columns = "r", "l", "t", *self.info_keywords
+        self.writer = csv.DictWriter(self.file, columns, extrasaction="ignore", lineterminator="\n")
+        if self.file.tell() == 0:
+            spec = self.get_attr("spec", 0)[0] if self.has_attr("spec") else None
+            self.file.write(f"#{json.dumps({'t_start': self.t_start, 'env_id': str(spec and spec.id)})}\n")
+            self.writer.writeheader()
+            self.file.flush()
 
     def reset(self) -> Any:
         self.episode_returns[:] = 0

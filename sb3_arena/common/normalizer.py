@@ -56,6 +56,11 @@ class Normalizer(nn.Module):
         """(n, size) of any real type -> (n, size) float32."""
         return _standardize(self.statistics, rows)
 
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the deviation, which is given as 1 for a value that has never varied."""
+        scale = self.statistics[SCALE]
+        return self.statistics[MEAN], 1 / np.where(scale > 0, scale, 1)
+
     def forward(self, rows: th.Tensor) -> th.Tensor:
         """`standardize` for tensors, which export can trace."""
         mean, scale = (th.tensor(self.statistics[row], device=rows.device) for row in (MEAN, SCALE))

@@ -1,4 +1,4 @@
-"""The stochastic policy that CEM and REINFORCE share: observation -> features -> outputs -> choice -> action."""
+"""The stochastic policy that CEM and REINFORCE share: observation -> row -> features -> outputs -> choice -> action."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,18 +27,30 @@ def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) ->
 
 
 class StochasticPolicy(BasePolicy):
-    """`predict` for any policy that has `features`, an `actor` and a `head`."""
+    """`predict` for any policy that has an `actor` and a `head`."""
 
     head: Head
+    normalizer: Normalizer | None
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, **kwargs: Any) -> None:
         super().__init__(observation_space, action_space, **kwargs)
         # Apart from the algorithm's generator, so that evaluating a model never changes how it trains.
         self.rng = np.random.default_rng(int(th.randint(2**62, ())))
 
-    def features(self, observations: Any, learn: bool = False) -> np.ndarray:
-        """A batch of observations -> what the network reads. `learn` lets the normaliser see them first."""
-        raise NotImplementedError
+    def rows(self, observations: Any) -> np.ndarray:
+        """A batch of observations -> one row each, unscaled, which is the form to store them in."""
+        return flatten(observations, self.observation_space)
+
+    def observe(self, rows: np.ndarray) -> None:
+        """Take rows met in training into the normaliser's statistics."""
+        if self.normalizer is None:
+            check_finite("the env's observations", rows)
+        else:
+            self.normalizer.update(rows)
+
+    def features(self, rows: np.ndarray) -> np.ndarray:
+        """Rows -> what the network reads."""
+        return rows if self.normalizer is None else self.normalizer.standardize(rows)
 
     def actor(self) -> Actor:
         """The network in numpy. Ask again after the weights change."""
@@ -66,7 +78,7 @@ class StochasticPolicy(BasePolicy):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         observations, was_batch = as_batch(observation, self.observation_space)
-        outputs = self.actor()(self.features(observations))
+        outputs = self.actor()(self.features(self.rows(observations)))
         actions = self.head.to_action(self.head.mode(outputs) if deterministic else self.head.sample(outputs, self.rng))
         return (actions if was_batch else actions.squeeze(0)), state
 
@@ -125,19 +137,13 @@ class DensePolicy(StochasticPolicy):
         )
         return {name: getattr(self, name) for name in names}
 
-    def features(self, observations: Any, learn: bool = False) -> np.ndarray:
-        rows = flatten(observations, self.observation_space)
-        return self.standardize(rows, learn)
-
-    def standardize(self, rows: np.ndarray, learn: bool = False) -> np.ndarray:
+    def features(self, rows: np.ndarray) -> np.ndarray:
         normalizer = self.normalizer
-        if normalizer is None:
-            if learn:
-                check_finite("the env's observations", rows)
-            return np.multiply(rows, self.input_scale, dtype=np.float32)
-        if learn:
-            normalizer.update(rows)
-        return normalizer.standardize(rows)
+        return (
+            np.multiply(rows, self.input_scale, dtype=np.float32)
+            if normalizer is None
+            else normalizer.standardize(rows)
+        )
 
     def actor_parameters(self) -> list[th.Tensor]:
         """The log deviations, if the head has any, then each layer's weights and biases."""

@@ -1,0 +1,91 @@
+"""A group of Pong emulators. Run as a program, it serves one group to its parent over stdin and stdout.
+
+Nothing here is random and nothing imports torch: a game does not depend on where it runs, and a worker is small.
+"""
+
+import os
+import pickle
+import sys
+from contextlib import suppress
+
+import numpy as np
+from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
+
+SCREEN_SHAPE = (210, 160)
+COURT_ROWS = slice(34, 194, 2)
+# The game is played with a paddle controller, on which "left" moves down and "right" moves up.
+DOWN, UP, STILL = range(3)
+_ACTIONS = (Action.LEFT, Action.RIGHT, Action.NOOP)
+
+
+def lit_pixels(screens: np.ndarray, whole_screen: bool) -> np.ndarray:
+    """(n, 210, 160) colours -> (n, 210, 160) or, for the court at half size, (n, 80, 80): True where something is."""
+    if whole_screen:
+        # Walls and background both span whole rows, and nothing else reaches the right edge.
+        return screens != screens[:, :, -1:]
+    court = screens[:, COURT_ROWS]
+    # Two neighbouring flags read as one 16-bit number, which is not 0 if either is lit.
+    return (court != court[:, :1, -1:]).view(np.uint16) != 0
+
+
+class Emulators:
+    """Pictures are returned with 8 pixels to a byte, since they may have to cross a pipe."""
+
+    def __init__(self, n_games: int, whole_screen: bool) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        rom = roms.get_rom_path("pong")
+        self.games = [ALEInterface() for _ in range(n_games)]
+        for game in self.games:
+            game.setInt("random_seed", 0)
+            game.setInt("frame_skip", 1)
+            game.setFloat("repeat_action_probability", 0)
+            game.loadROM(rom)
+        self.fresh_state = self.games[0].cloneState(include_rng=True)
+        self.whole_screen = whole_screen
+        self.screens = np.zeros((n_games, *SCREEN_SHAPE), np.uint8)
+
+    def _pictures(self, screens: np.ndarray) -> np.ndarray:
+        return np.packbits(lit_pixels(screens, self.whole_screen), axis=-1)
+
+    def start(self, games: list[int], idle_frames: list[int]) -> np.ndarray:
+        """Begin each of `games` anew, and let some frames pass."""
+        for index, n_frames in zip(games, idle_frames, strict=True):
+            game = self.games[index]
+            game.restoreState(self.fresh_state)
+            for _ in range(n_frames):
+                game.act(Action.NOOP)
+            game.getScreen(self.screens[index])
+        return self._pictures(self.screens[games])
+
+    def step(self, moves: list[list[int]]) -> tuple[bytes, list[int], list[bool]]:
+        """Play one move a frame in each game. Returns pictures, points won and whether each game is over."""
+        points = []
+        for game, frames, screen in zip(self.games, moves, self.screens, strict=True):
+            points.append(sum([game.act(_ACTIONS[move]) for move in frames]))
+            game.getScreen(screen)
+        return self._pictures(self.screens).tobytes(), points, [game.game_over() for game in self.games]
+
+    def draw(self, index: int) -> np.ndarray:
+        return self.games[index].getScreenRGB()
+
+    def get_states(self) -> list[bytes]:
+        return [game.cloneState(include_rng=True).serialize() for game in self.games]
+
+    def set_states(self, states: list[bytes]) -> None:
+        for game, state in zip(self.games, states, strict=True):
+            game.restoreState(ALEState(state))
+
+
+def serve(emulators: Emulators) -> None:
+    """Answer calls until stdin closes, which it does however the parent ends."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Anything the emulator prints must not reach the answers.
+    with suppress(EOFError, BrokenPipeError), answers:
+        while True:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            pickle.dump(getattr(emulators, method)(*arguments), answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    serve(Emulators(n_games=int(sys.argv[1]), whole_screen=sys.argv[2] == "True"))

@@ -1,0 +1,134 @@
+"""`sb3_arena/Pong-v0`: up or down, four frames a step, seen as this frame and the last."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_arena.common.checks import check_choice, check_count, check_number
+from sb3_arena.envs.batched import BatchedEnv
+from sb3_arena.envs.pong.emulators import DOWN, SCREEN_SHAPE, STILL, UP
+from sb3_arena.envs.pong.positions import locate, with_motion
+from sb3_arena.envs.pong.workers import LocalGroup, WorkerGroup
+from sb3_arena.envs.single import SingleEnv
+
+FRAMES_PER_STEP = 4
+COURT_SHAPE = (80, 80)
+# With fewer, waking a worker takes a large part of its time.
+LEAST_GAMES_PER_PROCESS = 2
+
+_OBSERVATION_SPACES = {
+    "court": lambda: spaces.Box(0, 255, (2, *COURT_SHAPE), np.uint8),
+    "screen": lambda: spaces.Box(0, 255, (2, *SCREEN_SHAPE), np.uint8),
+    "positions": lambda: spaces.Box(-1, 1, (8,), np.float32),
+}
+
+
+class BatchedPong(BatchedEnv):
+    """Whole games to 21. Action 0 moves down and 1 moves up; the reward is +1 or -1 for each point.
+
+    :param observation: "court", "screen" or "positions".
+    :param sticky_actions: the chance, on each frame, that the previous move is repeated in place of the chosen one.
+    :param noop_max: each game starts with 1 to this many idle frames.
+    :param n_processes: how many processes emulate, this one included. None is as many as torch has threads.
+    """
+
+    state_names = ("frames", "last_moves")
+    render_fps = 60 // FRAMES_PER_STEP
+
+    def __init__(
+        self,
+        n_envs: int,
+        max_episode_steps: int | None = None,
+        observation: str = "court",
+        sticky_actions: float = 0.0,
+        noop_max: int = 30,
+        n_processes: int | None = None,
+    ) -> None:
+        check_choice("observation", observation, _OBSERVATION_SPACES)
+        check_number("sticky_actions", sticky_actions, least=0, below=1)
+        check_count("noop_max", noop_max)
+        check_number("noop_max", noop_max, most=60)  # The first ball is served soon after.
+        super().__init__(n_envs, _OBSERVATION_SPACES[observation](), spaces.Discrete(2), max_episode_steps)
+        if n_processes is None:
+            n_processes = max(min(th.get_num_threads(), n_envs // LEAST_GAMES_PER_PROCESS), 1)
+        check_count("n_processes", n_processes)
+        self.observation, self.sticky_actions, self.noop_max = observation, sticky_actions, noop_max
+
+        whole_screen = observation == "screen"
+        height, width = SCREEN_SHAPE if whole_screen else COURT_SHAPE
+        # The last frame and this one, 8 pixels to a byte.
+        self.frames = np.zeros((n_envs, 2, height, width // 8), np.uint8)
+        self.last_moves = np.full(n_envs, STILL)
+        bounds = np.linspace(0, n_envs, min(n_processes, n_envs) + 1).astype(int).tolist()
+        self.shares = [slice(*pair) for pair in pairwise(bounds)]
+        # Workers start first, so that they load their games while this process loads its own.
+        workers = [WorkerGroup(share.stop - share.start, whole_screen) for share in self.shares[1:]]
+        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(bounds[1], whole_screen), *workers]
+
+    def _observe(self, frames: np.ndarray) -> np.ndarray:
+        pictures = np.unpackbits(frames.reshape(-1)).reshape(*frames.shape[:-1], -1)
+        if self.observation == "positions":
+            return with_motion(locate(pictures[:, 0]), locate(pictures[:, 1]))
+        pictures *= 255
+        return pictures
+
+    def _start(self, slots: np.ndarray) -> np.ndarray:
+        idle_frames = self.rng.integers(1, self.noop_max, len(slots), endpoint=True)
+        for group, share in zip(self.groups, self.shares, strict=True):
+            own = (share.start <= slots) & (slots < share.stop)
+            group.ask("start", (slots[own] - share.start).tolist(), idle_frames[own].tolist())
+        self.frames[slots] = np.concatenate([group.answer() for group in self.groups])[:, None]
+        self.last_moves[slots] = STILL
+        return self._observe(self.frames[slots])
+
+    def _moves_by_frame(self, actions: np.ndarray) -> list[list[int]]:
+        if not {DOWN, UP}.issuperset(actions.tolist()):
+            raise ValueError(f"Pong's actions are {DOWN} (down) and {UP} (up), not {actions}.")
+        moves = actions.astype(int)[:, None].repeat(FRAMES_PER_STEP, 1)
+        if self.sticky_actions:
+            stuck = np.logical_and.accumulate(self.rng.random(moves.shape) < self.sticky_actions, axis=1)
+            moves = np.where(stuck, self.last_moves[:, None], moves)
+            self.last_moves[:] = moves[:, -1]
+        return moves.tolist()
+
+    def _advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        moves = self._moves_by_frame(actions)
+        for group, share in zip(self.groups, self.shares, strict=True):
+            group.ask("step", moves[share])
+        self.frames[:, 0] = self.frames[:, 1]
+        rewards, game_over = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool)
+        for group, share in zip(self.groups, self.shares, strict=True):
+            pictures, rewards[share], game_over[share] = group.answer()
+            self.frames[share, 1] = np.frombuffer(pictures, np.uint8).reshape(-1, *self.frames.shape[2:])
+        return self._observe(self.frames), rewards, game_over
+
+    def _draw(self, slot: int) -> np.ndarray:
+        group, share = next(pair for pair in zip(self.groups, self.shares, strict=True) if slot < pair[1].stop)
+        group.ask("draw", slot - share.start)
+        return group.answer()
+
+    def state_dict(self) -> dict[str, Any]:
+        for group in self.groups:
+            group.ask("get_states")
+        games = [np.frombuffer(state, np.uint8) for group in self.groups for state in group.answer()]
+        return {**super().state_dict(), "games": games}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for group, share in zip(self.groups, self.shares, strict=True):
+            group.ask("set_states", [game.tobytes() for game in state["games"][share]])
+            group.answer()
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.close()
+
+
+class PongEnv(SingleEnv):
+    """One game, as a Gymnasium env. It takes the arguments of `BatchedPong`."""
+
+    def __init__(self, render_mode: str | None = None, **kwargs: Any) -> None:
+        super().__init__(BatchedPong(1, **kwargs), render_mode)

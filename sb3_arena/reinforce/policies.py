@@ -1,0 +1,78 @@
+"""REINFORCE's general policy, and what any of its policies must offer."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from sb3_arena.common.encoding import saved_as
+from sb3_arena.common.networks import make_mlp
+from sb3_arena.common.normalizer import Normalizer
+from sb3_arena.common.policies import DensePolicy, StochasticPolicy
+
+
+class ReinforcePolicy(StochasticPolicy):
+    """A stochastic policy with a value estimate and an optimiser."""
+
+    #: REINFORCE's settings wherever the user gives none.
+    defaults: ClassVar[dict[str, Any]]
+    #: Values are learned in standardised units, so that one learning rate suits rewards of any size.
+    return_normalizer: Normalizer
+
+    def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
+        """Features -> the head's outputs (n, outputs) and standardised values (n,), with gradients."""
+        raise NotImplementedError
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule}
+
+
+@saved_as("REINFORCE MlpPolicy")
+class MlpPolicy(ReinforcePolicy, DensePolicy):
+    """One network for the actions and one of the same shape for the value. See `DensePolicy` for the arguments."""
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "learning_rate": 5e-3,
+        "gamma": 0.99,
+        "n_episodes": 1,
+        "episode_decay": 0.85,
+        "min_weight": 0.01,
+        "gae_lambda": 1.0,
+        "ent_coef": 0.0,
+        "batch_size": None,
+        "split_at_rewards": False,
+    }
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: Sequence[int] = (64,),
+        activation_fn: type[nn.Module] = nn.Tanh,
+        normalize_observations: bool = True,
+        log_std_init: float = -0.5,
+        optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(observation_space, action_space, net_arch, activation_fn, normalize_observations, log_std_init)
+        self.value_net = make_mlp([self.n_inputs, *net_arch, 1], activation_fn)
+        self.return_normalizer = Normalizer(1)
+        # Every action starts equally likely, and every state starts at the average value.
+        for parameter in (*self.net[-1].parameters(), *self.value_net[-1].parameters()):
+            nn.init.zeros_(parameter)
+        options: dict[str, Any] = {"fused": True} if optimizer_class is th.optim.Adam else {}
+        options.update(optimizer_kwargs or {}, lr=lr_schedule(1))
+        self.optimizer = optimizer_class(self.parameters(), **options)
+
+    def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
+        inputs = th.from_numpy(features).to(self.device)
+        return self.outputs_from(inputs), self.value_net(inputs).squeeze(1)
+
+
+#: Dict observations are flattened side by side, so the same network serves.
+MultiInputPolicy = MlpPolicy

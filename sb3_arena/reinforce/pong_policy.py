@@ -1,0 +1,127 @@
+"""The classic teaching network: N inputs, one hidden layer of M units, and the probability of moving up."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import nn
+
+from sb3_arena.common.checks import check_choice, check_count, check_number
+from sb3_arena.common.encoding import saved_as
+from sb3_arena.common.features import flatten
+from sb3_arena.common.heads import Bernoulli
+from sb3_arena.common.networks import host_array, numpy_activation
+from sb3_arena.common.normalizer import Normalizer
+from sb3_arena.common.policies import Actor
+from sb3_arena.reinforce.pixels import RowAdam, SumLitRows, pack, sum_lit_rows, unpack
+from sb3_arena.reinforce.policies import ReinforcePolicy
+
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
+# About this many pixels of the court are lit at once, and only those add to a hidden unit.
+_TYPICAL_LIT_PIXELS = 70
+INIT = 1.0
+
+
+@saved_as("PongPolicy")
+class PongPolicy(ReinforcePolicy):
+    """`P(up) = sigmoid(activation(x @ hidden_weights + hidden_biases) @ output.weight + output.bias)`.
+
+    A picture's pixels are read as 1 if lit and 0 if not; other inputs are standardised. A second readout of the hidden
+    layer estimates the value for REINFORCE's baseline, and plays no part in choosing a move.
+
+    :param hidden_units: M.
+    :param activation: "relu" or "sigmoid".
+    :param init: "scaled" starts with small weights around 0; "uniform" draws every weight from [0, 1].
+    :param hidden_lr_scale: how much faster the hidden layer learns. Most of its weights are seldom touched.
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "learning_rate": 1e-3,
+        "gamma": 0.98,
+        "n_episodes": 32,
+        "episode_decay": 0.8,
+        "min_weight": 0.1,
+        "gae_lambda": 0.9,
+        "ent_coef": 0.01,
+        "batch_size": 512,
+        "split_at_rewards": True,
+    }
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        hidden_units: int = 128,
+        activation: str = "relu",
+        init: str = "scaled",
+        hidden_lr_scale: float = 3.0,
+    ) -> None:
+        if action_space != spaces.Discrete(2) or not isinstance(observation_space, spaces.Box):
+            raise ValueError(
+                f"PongPolicy chooses between down and up from a Box, but this env has the actions {action_space}. "
+                "Use the env sb3_arena/Pong-v0, which is ALE's Pong with those two actions and 4 frames a step."
+            )
+        check_count("hidden_units", hidden_units)
+        check_choice("activation", activation, _ACTIVATIONS)
+        check_choice("init", init, ("scaled", "uniform"))
+        check_number("hidden_lr_scale", hidden_lr_scale, least=0)
+        super().__init__(observation_space, action_space)
+        self._settings = {"hidden_units": hidden_units, "activation": activation}
+        n_inputs = spaces.flatdim(observation_space)
+        self.sees_pixels = is_image_space(observation_space) and n_inputs % 64 == 0
+        self.normalizer = None if self.sees_pixels else Normalizer(n_inputs)
+        self.return_normalizer = Normalizer(1)
+        self.head = Bernoulli(())
+
+        spread = INIT / math.sqrt(_TYPICAL_LIT_PIXELS if self.sees_pixels else n_inputs)
+        self.hidden_weights = nn.Parameter(spread * th.randn(n_inputs, hidden_units))
+        self.hidden_biases = nn.Parameter(th.zeros(hidden_units))
+        self.activation = _ACTIVATIONS[activation]()
+        self.output = nn.Linear(hidden_units, 1)
+        self.value_output = nn.Linear(hidden_units, 1)
+        for parameter in (*self.output.parameters(), *self.value_output.parameters()):
+            nn.init.zeros_(parameter)
+        if init == "uniform":
+            nn.init.uniform_(self.hidden_weights, 0, 1)
+            nn.init.uniform_(self.output.weight, 0, 1)
+
+        others = [parameter for parameter in self.parameters() if parameter is not self.hidden_weights]
+        groups: list[Any] = [{"params": [self.hidden_weights], "lr_scale": hidden_lr_scale}, {"params": others}]
+        self.optimizer = RowAdam(groups, lr_schedule(1), fused=True)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        spaces_ = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return {**spaces_, "lr_schedule": self._dummy_schedule, **self._settings}
+
+    def rows(self, observations: Any) -> np.ndarray:
+        return pack(observations) if self.sees_pixels else super().rows(observations)
+
+    def actor(self) -> Actor:
+        parameters = self.hidden_weights, self.hidden_biases, self.output.weight.T, self.output.bias
+        hidden_weights, hidden_biases, output_weights, output_bias = map(host_array, parameters)
+        activation = numpy_activation(type(self.activation))
+
+        def act(features: np.ndarray) -> np.ndarray:
+            sums = sum_lit_rows(features, hidden_weights) if self.sees_pixels else features @ hidden_weights
+            return activation(sums + hidden_biases) @ output_weights + output_bias
+
+        return act
+
+    def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
+        if self.sees_pixels and self.hidden_weights.is_cpu:
+            sums = SumLitRows.apply(features, self.hidden_weights)
+        else:
+            inputs = th.from_numpy(unpack(features) if self.sees_pixels else features)
+            sums = inputs.to(self.device) @ self.hidden_weights
+        hidden = self.activation(sums + self.hidden_biases)
+        return self.output(hidden), self.value_output(hidden).squeeze(1)
+
+    def outputs(self, observations: PyTorchObs) -> th.Tensor:
+        rows = flatten(observations, self.observation_space, th)
+        inputs = (rows != 0).float() if self.normalizer is None else self.normalizer(rows)
+        return self.output(self.activation(inputs @ self.hidden_weights + self.hidden_biases))
