@@ -1,0 +1,47 @@
+"""From a run folder back to its config and a model that is ready to play."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sb3_arena.zoo.classes import import_packages
+from sb3_arena.zoo.config import Config, load_config
+from sb3_arena.zoo.experiment import Experiment
+from sb3_arena.zoo.run_folder import RunFolder
+
+
+def read_config(run: RunFolder, env_id: str | None = None, env_kwargs: Mapping[str, Any] | None = None) -> Config:
+    """The run's config. On another env, ``env_kwargs`` are those that the default config has for that env."""
+    arguments = run.read_arguments()
+    import_packages(arguments.get("gym_packages") or [])
+    moved = env_id not in (None, arguments["env"])
+    kept = arguments.get("env_kwargs") or {}  # rl_zoo3 keeps those of the command line here
+    if env_id and moved:
+        kept = load_config(arguments["algo"], env_id).values.get("env_kwargs") or {}
+    return load_config(
+        arguments["algo"],
+        env_id or arguments["env"],
+        run.settings / "config.yml",
+        {"env_kwargs": None} if moved else None,
+        {**kept, **(env_kwargs or {})},
+    )
+
+
+def load_agent(
+    path: str | Path, env_id: str | None = None, env_kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Experiment:
+    """Open a run folder, or one model file in it. The result has ``model``, ``evaluate`` and ``evaluation_env``.
+
+    :param env_id: an env to play on instead of the run's own.
+    :param options: for ``Experiment``.
+    """
+    path = Path(path)
+    if path.suffix == ".zip" and not path.is_file():
+        raise ValueError(f"There is no model file {path}.")
+    run = RunFolder.open(path.parent if path.is_file() else path)
+    arguments = run.read_arguments()
+    if env_id in (None, arguments["env"]):
+        env_kwargs = {**(arguments.get("eval_env_kwargs") or {}), **(env_kwargs or {})}
+    experiment = Experiment(read_config(run, env_id, env_kwargs), **options)
+    experiment.load(path if path.is_file() else run.pick_model())
+    return experiment

@@ -1,0 +1,73 @@
+"""A model file with what belongs to it added as further members, so that the two can never be mismatched.
+
+run_state       VecNormalize's statistics and, in a checkpoint, the state of the env and the run
+replay_buffer   in a checkpoint of an off-policy algorithm
+
+The algorithm's own ``load`` ignores both.
+"""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_arena.common.algorithm import ArenaAlgorithm
+from sb3_arena.common.archive import read_archive, write_archive
+from sb3_arena.common.files import atomic_write
+
+_STATE = "run_state"
+_REPLAY = "replay_buffer"
+
+
+def check_weights(model: BaseAlgorithm) -> None:
+    for name, weights in model.policy.named_parameters():
+        if not th.isfinite(weights).all():
+            raise FloatingPointError(f"NaN or infinity in the policy's weights ({name}). Try a lower learning rate.")
+
+
+def write_agent(path: Path, model: Any, state: dict[str, Any], with_replay: bool = False) -> None:
+    """Write atomically, whatever the algorithm, and never a diverged model."""
+    check_weights(model)
+    saved, saved_state = io.BytesIO(), io.BytesIO()
+    model.save(saved)
+    write_archive(saved_state, _STATE, state)
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive, zipfile.ZipFile(saved) as members:
+        for name in members.namelist():
+            archive.writestr(name, members.read(name))
+        archive.writestr(_STATE, saved_state.getvalue())
+        if with_replay and getattr(model, "replay_buffer", None) is not None:
+            if not isinstance(model, ArenaAlgorithm):  # SB3 stores the whole buffer, unused rows and all.
+                archive.compression, archive.compresslevel = zipfile.ZIP_DEFLATED, 1
+            with io.BufferedWriter(archive.open(_REPLAY, "w", force_zip64=True)) as member:
+                model.save_replay_buffer(member)
+
+
+def _open(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is cut short, damaged or not a model file. Use another copy.") from error
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """What ``write_agent`` added; empty for a model that something else saved."""
+    with _open(path) as archive:
+        if _STATE not in archive.namelist():
+            return {}
+        try:
+            return read_archive(io.BytesIO(archive.read(_STATE)), _STATE)[0]
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{path}: {error}") from error
+
+
+def read_replay(path: Path, model: Any) -> bool:
+    """Give the model the replay buffer in the file. Returns whether there was one."""
+    with _open(path) as archive:
+        if _REPLAY not in archive.namelist():
+            return False
+        with io.BufferedReader(archive.open(_REPLAY)) as member:  # type: ignore[type-var]
+            model.load_replay_buffer(member)
+    return True

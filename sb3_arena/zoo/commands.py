@@ -1,0 +1,92 @@
+"""What each command does with its flags. Heavy modules are imported inside the command that needs them."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sb3_arena import zoo
+
+if TYPE_CHECKING:
+    from sb3_arena.zoo.config import Config
+    from sb3_arena.zoo.experiment import Experiment
+
+_CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_timesteps")
+
+
+def config_from(args: Namespace) -> "Config":
+    """The checked config that ``cli.add_config_flags`` describes."""
+    from sb3_arena.zoo.algorithms import check_algorithm
+    from sb3_arena.zoo.classes import import_packages
+    from sb3_arena.zoo.expressions import parse_pairs
+
+    algo, env_id, conf_file, hyperparams, env_kwargs, n_timesteps = (getattr(args, key, None) for key in _CONFIG_FLAGS)
+    if not algo or not env_id:
+        raise ValueError("Say what to train, as in: --algo cem --env CartPole-v1")
+    check_algorithm(algo)
+    changes, env_changes = parse_pairs(hyperparams), parse_pairs(env_kwargs)
+    if n_timesteps not in (None, -1):
+        changes["n_timesteps"] = n_timesteps
+    import_packages(getattr(args, "gym_packages", None) or [])
+    return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
+
+
+def train(args: Namespace) -> int:
+    from sb3_arena.zoo.expressions import parse_pairs
+    from sb3_arena.zoo.options import Options
+
+    flags = {key: value for key, value in vars(args).items() if key in Options.__dataclass_fields__}
+    if "eval_env_kwargs" in flags:
+        flags["eval_env_kwargs"] = parse_pairs(flags["eval_env_kwargs"])
+    if "resume" not in args:
+        config = config_from(args)
+        result = zoo.train(config, **flags)
+    elif given := [key for key in _CONFIG_FLAGS if key in args and key != "n_timesteps"]:
+        raise ValueError(f"--resume takes the config from the run folder, so leave out --{given[0].replace('_', '-')}.")
+    else:
+        result = zoo.resume(args.resume, getattr(args, "n_timesteps", None), **flags)
+    return 128 + result.signal if result.signal else 0
+
+
+def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
+    """The model file that the flags pick, and its experiment."""
+    from sb3_arena.zoo.classes import import_packages
+    from sb3_arena.zoo.expressions import parse_pairs
+    from sb3_arena.zoo.run_folder import PRETRAINED, RunFolder, find_run
+
+    if args.run and args.pretrained:
+        raise ValueError("Give either a run or --pretrained. Pick a pretrained agent with --env.")
+    picks = args.load_best, args.load_checkpoint, args.load_last_checkpoint
+    if args.run and Path(args.run).suffix == ".zip":
+        path = Path(args.run)
+    elif args.run:
+        path = RunFolder.open(args.run).pick_model(*picks)
+    else:
+        path = find_run(PRETRAINED if args.pretrained else args.folder, args.algo, args.env, args.exp_id).pick_model(
+            *picks
+        )
+    import_packages(args.gym_packages)
+    print(f"Model: {path}", file=sys.stderr)
+    return path, zoo.load_agent(path, args.env, parse_pairs(args.env_kwargs), **options)
+
+
+def evaluate(args: Namespace) -> None:
+    path, agent = _open_agent(args, seed=args.seed, device=args.device, n_eval_envs=args.n_envs)
+    limit = {} if args.max_episode_steps is None else {"max_episode_steps": args.max_episode_steps}
+    with agent:
+        result = agent.evaluate(args.episodes, deterministic=args.deterministic, **limit)
+    report = {
+        "model": str(path),
+        "algo": agent.config.algo,
+        "env": agent.config.env_id,
+        "timesteps": int(agent.model.num_timesteps),
+        "seed": args.seed,
+        "episodes": args.episodes,
+        "mean": result.mean,
+        "std": result.std,
+        "n_cut": result.n_cut,
+        "scores": result.scores.tolist(),
+        "lengths": result.lengths.tolist(),
+    }
+    print(json.dumps(report) if args.json else f"Score: {result}\nMean length: {result.lengths.mean():.1f}")

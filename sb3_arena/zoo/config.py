@@ -1,0 +1,236 @@
+"""A config: one section of a zoo file, checked against the algorithm and env that it is for."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_arena.common.checks import check_choice, check_count, check_number, unknown_name
+from sb3_arena.zoo.algorithms import OWN_ALGORITHMS, algorithm_class, config_file
+from sb3_arena.zoo.arguments import LINEAR_PREFIX, Signature, check_arguments, convert, realise, signature_of
+from sb3_arena.zoo.classes import resolve_class
+from sb3_arena.zoo.env_ids import env_spec, full_id, is_unity, section_names
+from sb3_arena.zoo.expressions import expand
+from sb3_arena.zoo.yaml_file import read_yaml
+
+DEFAULT_TIMESTEPS = 100_000
+NOISE_TYPES = ("normal", "ornstein-uhlenbeck")
+
+# The keys that the trainer reads. All others go to the algorithm's constructor.
+_ZOO_KEYS: dict[str, Any] = {
+    "n_timesteps": int,
+    "n_envs": int,
+    "policy": str,
+    "normalize": bool | dict | None,
+    "frame_stack": int | None,
+    "env_kwargs": dict | None,
+    "monitor_kwargs": dict | None,
+    "env_wrapper": str | dict | list | None,
+    "vec_env_wrapper": str | dict | list | None,
+    "callback": str | dict | list | None,
+}
+_NOISE_KEYS: dict[str, Any] = {"noise_type": str | None, "noise_std": float}
+_FLAGS = ("env", "seed", "verbose", "device", "tensorboard_log")
+
+# SB3's algorithms check few of their arguments. Ours check their own.
+_FRACTIONS = ("gamma", "gae_lambda", "tau", "exploration_fraction", "exploration_initial_eps", "exploration_final_eps")
+_COUNTS = ("batch_size", "buffer_size", "n_steps", "n_epochs", "train_freq", "policy_delay", "target_update_interval")
+_STOCK_RANGES: dict[str, dict[str, float]] = {
+    **{key: {"least": 0, "most": 1} for key in _FRACTIONS},
+    **{key: {"least": 1} for key in (*_COUNTS, "n_delta", "n_top", "n_eval_episodes", "stats_window_size")},
+    **{key: {"least": 0} for key in ("learning_rate", "learning_starts", "vf_coef", "max_grad_norm", "noise_std")},
+    **{key: {"above": 0} for key in ("clip_range", "clip_range_vf", "delta_std", "target_kl")},
+    "gradient_steps": {"least": -1},
+}
+
+
+class Config:
+    """Everything that decides a run but the seed. Making one checks it, and it does not change afterwards.
+
+    :param algo: a name such as ``cem`` or ``ppo``.
+    :param env_id: what ``make_vec_env`` takes.
+    :param values: the zoo's keys, as plain data.
+    :param source: where the values came from, for messages.
+    """
+
+    def __init__(self, algo: str, env_id: str, values: Mapping[str, Any] | None = None, source: str = "") -> None:
+        self.algo, self.algorithm, self.env_id, self.source = algo, algorithm_class(algo), full_id(env_id), source
+        self._signature = _config_signature(self.algorithm)
+        values = {"n_timesteps": DEFAULT_TIMESTEPS, **expand(dict(values or {}))}
+        for key in _FLAGS:
+            if key in values:
+                raise ValueError(f"{key} is not a config key. Pass it as --{key.replace('_', '-')}.")
+        #: The checked values as plain data, fit for a YAML file.
+        self.values = check_arguments(self._signature, values, algo)
+        self.n_timesteps: int = self.values["n_timesteps"]
+        self.n_envs: int = self.values.get("n_envs", 1)
+        self.frame_stack: int | None = self.values.get("frame_stack")
+        self._check_ranges()
+
+        name = self.values["policy"] = convert("policy", self.values.get("policy"), str | None)
+        if name is None:
+            del self.values["policy"]
+        elif "." not in name:
+            check_choice("policy", name, self.algorithm.policy_aliases)
+        #: An alias, a class, or None to pick one that suits the observations.
+        self.policy: Any = resolve_class("policy", name) if name and "." in name else name
+
+        self.env_kwargs = self._nested("env_kwargs", _env_signature(self.env_id), strict=False)
+        self.monitor_kwargs = self._nested("monitor_kwargs", _without(signature_of(Monitor), "env", "filename"))
+        #: Arguments for VecNormalize, or None for no normalisation.
+        self.normalize: dict[str, Any] | None = {} if self.values.get("normalize") is True else None
+        if isinstance(self.values.get("normalize"), dict):
+            self.normalize = self._nested("normalize", _without(signature_of(VecNormalize), "venv"))
+        self.env_wrappers = self._makers("env_wrapper")
+        self.vec_env_wrappers = self._makers("vec_env_wrapper")
+        self.callbacks = self._makers("callback")
+        self._arguments = self._constructor_arguments()
+
+    def overlay(self, values: Mapping[str, Any]) -> "Config":
+        """A new config with these values laid over ours. ``policy_kwargs.net_arch`` sets one key of a mapping."""
+        return Config(self.algo, self.env_id, overlay(self.values, values), self.source)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments for the algorithm: a fresh copy, since SB3 edits the ones that it is given."""
+        return copy.deepcopy(self._arguments)
+
+    @property
+    def action_noise(self) -> tuple[str, float] | None:
+        """The kind and deviation of the noise object that the trainer has to build, if any."""
+        if "noise_type" in self._arguments or not self.values.get("noise_type"):
+            return None
+        return self.values["noise_type"], self.values["noise_std"]
+
+    def __repr__(self) -> str:
+        return f"Config({self.algo!r}, {self.env_id!r}, {self.values!r})"
+
+    def _check_ranges(self) -> None:
+        check_count("n_timesteps", self.n_timesteps)
+        check_count("n_envs", self.n_envs)
+        if self.frame_stack is not None:
+            check_count("frame_stack", self.frame_stack)
+        for key, value in self.values.items():
+            if isinstance(value, str) and value.startswith(LINEAR_PREFIX):
+                value = float(value.removeprefix(LINEAR_PREFIX))
+            if self.algo not in OWN_ALGORITHMS and key in _STOCK_RANGES and isinstance(value, int | float):
+                check_number(key, value, **_STOCK_RANGES[key])
+
+    def _nested(self, key: str, signature: Signature, strict: bool = True) -> dict[str, Any]:
+        if self.values.get(key) is None:
+            return {}
+        self.values[key] = check_arguments(signature, self.values[key], key, strict)
+        return realise(signature, self.values[key])
+
+    def _makers(self, key: str) -> list[Callable[..., Any]]:
+        """One function for each wrapper or callback under ``key``, with its arguments bound."""
+        entries = self.values.get(key) or []
+        makers: list[Callable[..., Any]] = []
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if isinstance(entry, dict) and len(entry) != 1:
+                raise ValueError(f"Each {key} is one name, with its arguments indented below it, not {list(entry)}.")
+            name, arguments = next(iter(entry.items())) if isinstance(entry, dict) else (entry, {})
+            kind = resolve_class(key, name)
+            signature = _without(signature_of(kind), "env", "venv")
+            arguments = check_arguments(signature, arguments, kind.__name__, strict=False)
+            makers.append(partial(kind, **realise(signature, arguments)))
+        return makers
+
+    def _constructor_arguments(self) -> dict[str, Any]:
+        aliases = self.algorithm.policy_aliases
+        policy_class = self.policy if isinstance(self.policy, type) else aliases[self.policy or next(iter(aliases))]
+        policy_signature = signature_of(policy_class, inherited=True)
+        policy_signature = _without(policy_signature, "observation_space", "action_space", "lr_schedule")
+        policy_kwargs = self._nested("policy_kwargs", policy_signature)
+        layers = policy_kwargs.get("net_arch") or []
+        for sizes in layers.values() if isinstance(layers, dict) else [layers]:
+            for size in sizes:
+                check_count("Each size in net_arch", size)
+
+        own_keys = signature_of(self.algorithm, inherited=True).types
+        if "noise_type" not in own_keys and self.values.get("noise_type"):
+            check_choice("noise_type", self.values["noise_type"], NOISE_TYPES)
+            if "noise_std" not in self.values:
+                raise ValueError("noise_type needs noise_std, such as noise_std: 0.1.")
+        elif "noise_std" in self.values and "noise_std" not in own_keys and "noise_type" not in self.values:
+            raise ValueError(f"noise_std needs noise_type, one of {' and '.join(NOISE_TYPES)}.")
+        passed_on = {key: value for key, value in self.values.items() if key in own_keys and key not in _ZOO_KEYS}
+        arguments = realise(self._signature, passed_on)
+        return {**arguments, "policy_kwargs": policy_kwargs} if policy_kwargs else arguments
+
+
+def _without(signature: Signature, *names: str) -> Signature:
+    return Signature({name: kind for name, kind in signature.types.items() if name not in names}, signature.takes_any)
+
+
+def _config_signature(algorithm: type) -> Signature:
+    own = _without(signature_of(algorithm, inherited=True), *_FLAGS).types
+    return Signature({**(_NOISE_KEYS if "action_noise" in own else {}), **own, **_ZOO_KEYS}, takes_any=False)
+
+
+def _env_signature(env_id: str) -> Signature:
+    spec = env_spec(env_id)
+    if spec is None:
+        return Signature({}, takes_any=True)
+    try:
+        creator: Any = load_env_creator(entry) if isinstance(entry := spec.entry_point, str) else entry
+    except (ImportError, gym.error.Error) as error:
+        raise ValueError(f"Cannot make {env_id}: {error}") from error
+    own = signature_of(creator)
+    return Signature({"max_episode_steps": int | None, "disable_env_checker": bool, **own.types}, own.takes_any)
+
+
+def overlay(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """``values`` with ``changes`` laid over them. A dotted key reaches into a mapping."""
+    merged = dict(values)
+    for key, value in changes.items():
+        outer, dot, inner = key.partition(".")
+        below = merged.get(outer)
+        merged[outer] = overlay(below if isinstance(below, dict) else {}, {inner: value}) if dot else value
+    return merged
+
+
+def read_section(path: str | Path, algo: str, env_id: str) -> tuple[str, dict[str, Any] | None]:
+    """The name and values of the section that serves the env, or None. A file with no sections serves every env."""
+    if Path(path).suffix == ".py":
+        raise ValueError(f"{path} is Python, and a config is never run. Write its values in a .yml file.")
+    data = read_yaml(path)
+    keys = [key for key in data if key in _config_signature(algorithm_class(algo)).types]
+    name = next((name for name in section_names(env_id) if name in data), None)
+    if name is None:
+        return "", expand(data) if keys else None
+    if keys:
+        raise ValueError(f"{path}: {keys[0]} stands outside every section. Indent it under the env that it is for.")
+    if not isinstance(data[name], dict):
+        raise ValueError(f"{path}: the section {name} should hold indented `key: value` lines, not {data[name]!r:.60}.")
+    return name, expand(data[name])
+
+
+def load_config(
+    algo: str,
+    env_id: str,
+    conf_file: str | Path | None = None,
+    hyperparams: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Config:
+    """Read the env's section of ``conf_file``, or of the algorithm's default file, and lay the other two over it."""
+    algorithm_class(algo)
+    env_id = full_id(env_id)
+    path = config_file(algo, conf_file)
+    name, values = read_section(path, algo, env_id) if path else ("", None)
+    if name == "default" and not conf_file and algo not in OWN_ALGORITHMS:
+        values = None  # rl_zoo3's tune nothing, and name MlpPolicy whatever the algorithm and the observations.
+    if values and name == "default" and is_unity(env_id):
+        values.pop("n_envs", None)  # A count of slots that suits a simulator would start as many players.
+    if values is None and path and conf_file:
+        nearest = unknown_name("section", env_id, read_yaml(path))
+        raise ValueError(f"{conf_file} has no section for this env, and none named default. {nearest}")
+    source = "the algorithm's defaults" if values is None else f"{path}{name and f' [{name}]'}"
+    changes = {**(hyperparams or {}), **{f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()}}
+    return Config(algo, env_id, overlay(values or {}, changes), source)

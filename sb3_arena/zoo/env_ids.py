@@ -1,0 +1,68 @@
+"""What an env id implies: its folder name, its config section, and how to evaluate on it."""
+
+import re
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from sb3_arena.zoo.classes import import_module
+
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
+
+#: Ids that start with one of these and a colon belong to an adapter, not to Gymnasium's registry.
+ADAPTERS = ("unity", "pettingzoo")
+UNITY_EDITOR = "unity:"
+
+
+def is_unity(env_id: str) -> bool:
+    """For these ids, ``n_envs`` counts player processes, each of which has slots of its own."""
+    return env_id.startswith("unity:")
+
+
+def _short_id(env_id: str) -> str:
+    prefix, _, rest = env_id.partition(":")
+    if prefix == "unity":
+        return f"unity:{PurePath(rest).stem or 'editor'}"
+    return env_id if prefix in ADAPTERS else env_id.rpartition(":")[2]
+
+
+def folder_name(env_id: str) -> str:
+    """``sb3_arena/Pong-v0`` -> ``sb3_arena-Pong-v0``, as in the zoo."""
+    return re.sub(r"[^\w.-]", "-", _short_id(env_id))
+
+
+def env_spec(env_id: str) -> "EnvSpec | None":
+    """Gymnasium's entry for the id, or None for an adapter's. An unknown id is an error."""
+    from sb3_arena.envs.make import find_spec
+
+    module, colon, _ = env_id.partition(":")
+    if colon and module in ADAPTERS:
+        return None
+    if colon:
+        import_module(module, f"env {env_id}")
+    return find_spec(env_id)
+
+
+def full_id(env_id: str) -> str:
+    """The id with its version: ``CartPole`` -> ``CartPole-v1``."""
+    spec = env_spec(env_id)
+    module, colon, _ = env_id.rpartition(":")
+    return module + colon + spec.id if spec else env_id
+
+
+def _entry_point(env_id: str) -> str:
+    spec = env_spec(env_id)
+    return str(spec.entry_point) if spec else ""
+
+
+def section_names(env_id: str) -> list[str]:
+    """The config sections that can serve this env, best first."""
+    family = [prefix for prefix in ADAPTERS if env_id.startswith(f"{prefix}:")]
+    if "AtariEnv" in _entry_point(env_id):
+        family = ["atari"]
+    return [env_id, _short_id(env_id), *family, "default"]
+
+
+def plays_deterministically(env_id: str) -> bool:
+    """As in the zoo, Atari and MiniGrid agents sample their actions, since greedy ones get stuck in loops there."""
+    return not re.search("AtariEnv|minigrid", _entry_point(env_id))

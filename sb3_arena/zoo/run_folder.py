@@ -1,0 +1,182 @@
+"""The zoo's run folder: where each file lies, how one is made, and how one is found."""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sb3_arena.common.checks import unknown_name
+from sb3_arena.common.files import atomic_write
+from sb3_arena.zoo.env_ids import folder_name
+from sb3_arena.zoo.yaml_file import read_yaml, write_yaml
+
+FORMAT_VERSION = 1
+PRETRAINED = Path(__file__).parent.parent / "pretrained"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """``<log folder>/<algo>/<name>_<number>``, where ``name`` stands for the env."""
+
+    path: Path
+    name: str
+
+    @classmethod
+    def create(cls, log_folder: str | Path, algo: str, env_id: str) -> "RunFolder":
+        """Claim the next number. ``mkdir`` succeeds for only one of two runs that start at once."""
+        parent, name = Path(log_folder, algo), folder_name(env_id)
+        parent.mkdir(parents=True, exist_ok=True)
+        number = max((_number(path) for path in parent.iterdir() if _env_name(path) == name), default=0)
+        while True:
+            number += 1
+            try:
+                (parent / f"{name}_{number}").mkdir()
+            except FileExistsError:
+                continue
+            return cls(parent / f"{name}_{number}", name)
+
+    @classmethod
+    def open(cls, path: str | Path) -> "RunFolder":
+        """An existing run, which may have been moved or renamed."""
+        path = Path(path)
+        if not path.exists():
+            others = [run.path for run in runs_under(path.parent) or runs_under("logs")]
+            raise unknown_name("run", str(path), others) if others else ValueError(f"There is no run folder {path}.")
+        found = sorted(path.glob("*/args.yml"))
+        if not found:
+            raise ValueError(f"{path} is not a run folder, which looks like logs/cem/CartPole-v1_1.")
+        return cls(path, found[0].parent.name)
+
+    @property
+    def final_model(self) -> Path:
+        return self.path / f"{self.name}.zip"
+
+    @property
+    def best_model(self) -> Path:
+        return self.path / "best_model.zip"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.zip"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations.npz"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / self.name
+
+    def numbered_model(self, timesteps: int) -> Path:
+        return self.path / f"rl_model_{timesteps}_steps.zip"
+
+    def pick_model(self, best: bool = False, timesteps: int | None = None, last_checkpoint: bool = False) -> Path:
+        """The final model unless another is asked for; for a run that has not finished, its checkpoint."""
+        names = (re.fullmatch(r"rl_model_(\d+)_steps\.zip", path.name) for path in self.path.iterdir())
+        saved = sorted(int(name[1]) for name in names if name)
+        if timesteps is not None:
+            if timesteps not in saved:
+                raise ValueError(f"{self.path} has no model from step {timesteps}. It has: {saved or 'none'}.")
+            return self.numbered_model(timesteps)
+        if best:
+            choices = [self.best_model]
+        elif last_checkpoint:
+            choices = [*map(self.numbered_model, saved[-1:]), self.checkpoint]
+        else:
+            choices = [self.final_model, self.checkpoint]
+        for path in choices:
+            if path.is_file():
+                return path
+        raise ValueError(f"{self.path} has no {choices[0].name}.")
+
+    def write_settings(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+        if not (self.settings / "command.txt").exists():
+            with atomic_write(self.settings / "command.txt") as file:
+                program = "sb3-arena" if Path(sys.argv[0]).stem in ("sb3-arena", "__main__") else sys.argv[0]
+                file.write(shlex.join([program, *sys.argv[1:]]).encode(errors="surrogateescape") + b"\n")
+        write_yaml(self.settings / "config.yml", config)
+        # Written last, since it marks the folder as a run. rl_zoo3 needs the env_kwargs key; ours are in the config.
+        write_yaml(self.settings / "args.yml", {"format_version": FORMAT_VERSION, **arguments, "env_kwargs": None})
+
+    def read_arguments(self) -> dict[str, Any]:
+        path = self.settings / "args.yml"
+        arguments = read_yaml(path)
+        version = arguments.get("format_version", 0)
+        if not isinstance(version, int) or version > FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format {version}, and we read up to {FORMAT_VERSION}. Upgrade sb3_arena."
+            )
+        if not all(isinstance(arguments.get(key), str) for key in ("algo", "env")):
+            raise ValueError(f"{path} is damaged: it should name the run's algo and env.")
+        return arguments
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out. The system frees the lock however the process ends."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise ValueError(f"{self.path} is being trained by another process. Stop that one first.") from None
+        try:
+            for left_by_a_kill in self.path.rglob(".*.partial"):
+                left_by_a_kill.unlink()
+            yield
+        finally:
+            lock.release()
+
+
+def _env_name(path: Path) -> str:
+    return path.name.rpartition("_")[0]
+
+
+def _number(path: Path) -> int:
+    number = path.name.rpartition("_")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def runs_under(folder: str | Path) -> list[RunFolder]:
+    """The runs in a log folder or in one algorithm's folder, or the run that ``folder`` is. Oldest first."""
+    files = [file for depth in (1, 2, 3) for file in Path(folder).glob("*/" * depth + "args.yml")]
+    return [RunFolder(file.parent.parent, file.parent.name) for file in sorted(files, key=_age)]
+
+
+def _age(arguments_file: Path) -> tuple[float, int]:
+    # A run's folder of settings is dated anew by a resume, but its command is not.
+    command = arguments_file.with_name("command.txt")
+    return (command if command.exists() else arguments_file).stat().st_mtime, _number(arguments_file.parent.parent)
+
+
+def select_runs(folder: str | Path, algo: str | None = None, env_id: str | None = None) -> list[RunFolder]:
+    """``runs_under``, narrowed to an algorithm and an env. None left is an error that names the nearest."""
+    runs = runs_under(folder)
+    if not runs:
+        raise ValueError(f"There are no runs in {folder}. Make one with `sb3-arena train`, or name another folder.")
+    filters = [
+        ("env", env_id and folder_name(env_id), lambda run: run.name),
+        ("algorithm", algo, lambda run: run.path.resolve().parent.name),
+    ]
+    for kind, wanted, get in filters:
+        if wanted and wanted not in map(get, runs):
+            raise ValueError(f"No run in {folder} matches. {unknown_name(kind, wanted, map(get, runs))}")
+        runs = [run for run in runs if not wanted or get(run) == wanted]
+    return runs
+
+
+def find_run(folder: str | Path, algo: str | None = None, env_id: str | None = None, exp_id: int = 0) -> RunFolder:
+    """The run numbered ``exp_id``, or the latest that has a model."""
+    runs = select_runs(folder, algo, env_id)
+    if len({(run.path.parent, run.name) for run in runs}) == 1:
+        runs.sort(key=lambda run: _number(run.path))  # Dates do not survive copying.
+    if exp_id <= 0:
+        return next((run for run in reversed(runs) if any(run.path.glob("*.zip"))), runs[-1])
+    for run in reversed(runs):
+        if _number(run.path) == exp_id:
+            return run
+    raise ValueError(f"There is no run number {exp_id} in {folder}. There are: {[_number(run.path) for run in runs]}.")

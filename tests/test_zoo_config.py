@@ -1,0 +1,248 @@
+import importlib.util
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from torch import nn
+
+from sb3_arena.zoo import Config, load_config
+from sb3_arena.zoo.algorithms import config_file
+from sb3_arena.zoo.env_ids import folder_name
+from sb3_arena.zoo.expressions import expand, parse_pairs
+from sb3_arena.zoo.yaml_file import parse_yaml, read_yaml, write_yaml
+
+CLEAN = """\
+CartPole-v1:
+  n_timesteps: 100000
+  learning_rate: 0.001
+  normalize: true
+  policy_kwargs:
+    net_arch: [64, 64]
+"""
+VALUES = {"n_timesteps": 100_000, "learning_rate": 0.001, "normalize": True, "policy_kwargs": {"net_arch": [64, 64]}}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, algo="ppo", env_id="CartPole-v1", **kwargs):
+        (tmp_path / "config.yml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(algo, env_id, tmp_path / "config.yml", **kwargs)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace(": ", ":\t"),
+        "---\n" + CLEAN.replace("\n", "  # why\n"),
+        *(
+            CLEAN.replace("100000", n)
+            for n in ["1e5", "1E+5", "100_000", "'100000'", '"1e5"', "!!float 1e5", "0100000"]
+        ),
+        *(CLEAN.replace("0.001", rate) for rate in ["1e-3", "'1e-3'", ".001", "+1.e-3"]),
+        *(CLEAN.replace("true", word) for word in ["True", "yes", "'true'"]),
+        CLEAN.replace("[64, 64]", "['64', 6.4e1]"),
+        CLEAN.replace("\n    net_arch: [64, 64]", ' "dict(net_arch=(64, 64))"'),
+        CLEAN.replace("CartPole-v1:", "base: &base") + "CartPole-v1:\n  <<: *base\n",
+        CLEAN.replace("CartPole-v1", "default"),
+        CLEAN.removeprefix("CartPole-v1:\n"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(load, text):
+    assert repr(load(text).values) == repr(VALUES)
+
+
+def alias_bomb(merge):
+    first = "a0: &a0 {x: 1}\n"
+    line = "a{1}: &a{1} {{<<: [{0}]}}\n" if merge else "a{1}: &a{1} [{0}]\n"
+    return first + "".join(line.format(", ".join([f"*a{level}"] * 9), level + 1) for level in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("- a\n", "should hold `key: value`"),
+        ("CartPole-v1:\n", "should hold indented"),
+        (CLEAN + "  normalize: false\n", "line 7: the key 'normalize' is already on line 4"),
+        (CLEAN + "\tgamma: 0.9\n", "line 7: indented with a tab"),
+        (CLEAN + "gamma: 0.9\n", "gamma stands outside every section"),
+        (CLEAN + "  gamma: [0.9\n", "line 8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("CartPole", "Cartpole"), "Did you mean 'Cartpole-v1'"),
+        (CLEAN.replace("100000", "100,000"), "n_timesteps must be a whole number, got '100,000'"),
+        (CLEAN.replace("100000", "1.5"), "n_timesteps must be a whole number"),
+        (CLEAN.replace("0.001", "0,001"), "learning_rate must be a number or a schedule"),
+        (CLEAN.replace("0.001", ""), "got nothing"),
+        (CLEAN.replace("0.001", ".nan"), "learning_rate must be a number"),
+        (CLEAN.replace("0.001", "!!python/object/apply:os.getpid []"), "not supported"),
+        (alias_bomb(merge=False), "more than 200,000 values"),
+        (alias_bomb(merge=True), "more than 200,000 values"),
+        ("a: &a [*a]", "refers to the block"),
+        ("a: " + "[" * 5000, "more than 32 levels"),
+        ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40)), "more than 32 levels"),
+        ("#" * 1_000_001, "larger than 1,000,000"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_broken_file_gets_one_line_with_the_cause(load, text, message):
+    with pytest.raises(ValueError, match=message) as error:
+        load(text)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("algo", "values", "message"),
+    [
+        ("ppo", {"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ("cem", {"popsize": 1}, "Did you mean 'pop_size'"),
+        ("cme", {}, "Did you mean 'cem'"),
+        ("ppo", {"policy": "MLPPolicy"}, "Did you mean 'MlpPolicy'"),
+        ("ppo", {"policy_kwargs": {"net_ach": [1]}}, "Did you mean 'net_arch'"),
+        ("ppo", {"policy_kwargs": {"net_arch": [0]}}, "at least 1"),
+        ("ppo", {"policy_kwargs": {"activation_fn": "nn.Relu"}}, "Did you mean 'nn.ReLU'"),
+        ("ppo", {"normalize": {"norm_ob": False}}, "Did you mean 'norm_obs'"),
+        ("ppo", {"env_kwargs": {"max_episode_step": 5}}, "Did you mean 'max_episode_steps'"),
+        ("ppo", {"learning_rate": "cos_0.1"}, "a schedule such as lin_0.001"),
+        ("ppo", {"learning_rate": "lin_-1"}, "at least 0"),
+        ("ppo", {"gamma": "lin_0.9"}, "gamma must be a number"),
+        ("ppo", {"gamma": 1.5}, "at most 1"),
+        ("ppo", {"n_envs": 0}, "at least 1"),
+        ("ppo", {"n_envs": True}, "whole number"),
+        ("ppo", {"seed": 1}, "--seed"),
+        ("ppo", {"noise_type": "normal"}, "Unknown ppo key"),
+        ("td3", {"noise_type": "normal"}, "needs noise_std"),
+        ("td3", {"noise_std": 0.1}, "needs noise_type"),
+        ("td3", {"noise_type": "norml", "noise_std": 0.1}, "Did you mean 'normal'"),
+        ("ppo", {"env_wrapper": "no_such_package.Wrapper"}, "No module named 'no_such_package'"),
+        ("ppo", {"env_wrapper": [{"gym.wrappers.TimeLimit": None, "max_episode_steps": 5}]}, "indented below"),
+    ],
+)
+def test_a_wrong_value_names_the_cause_and_the_nearest_name(algo, values, message):
+    with pytest.raises(ValueError, match=message):
+        Config(algo, "CartPole-v1", values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"env_wrapper": [{"pathlib.Path": {}}]},
+        {"callback": "os.getpid"},
+        {"vec_env_wrapper": "gymnasium.wrappers.TimeLimit"},
+        {"policy": "torch.nn.Linear"},
+        {"policy_kwargs": "dict(activation_fn=os.getpid)"},
+        {"policy_kwargs": "dict(net_arch=open('made', 'w'))"},
+        {"policy_kwargs": "dict(net_arch=[1] * 2)"},
+        {"policy_kwargs": "dict(**{'net_arch': [1]})"},
+        {"env_kwargs": "dict(render_mode=os.sep)"},
+        {"callback": "sb3_arena.__main__.Callback"},
+    ],
+)
+def test_a_config_is_data_and_names_only_the_kind_of_class_that_fits(values, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"subclass of|never run|not the name of an importable"):
+        Config("ppo", "CartPole-v1", values)
+    assert not list(tmp_path.iterdir())
+
+
+def test_names_schedules_and_tuples_become_objects():
+    values = {
+        "learning_rate": "lin_1e-3",
+        "train_freq": [1, "episode"],
+        "ent_coef": "0.5",
+        "replay_buffer_class": "stable_baselines3.her.HerReplayBuffer",
+        "policy_kwargs": {"activation_fn": "nn.Tanh", "optimizer_class": "RMSpropTFLike"},
+    }
+    arguments = Config("sac", "Pendulum-v1", values).arguments
+    assert [arguments["learning_rate"](left) for left in (1, 0.5, 0)] == pytest.approx([1e-3, 5e-4, 0])
+    assert (arguments["train_freq"], arguments["ent_coef"]) == ((1, "episode"), 0.5)
+    assert arguments["replay_buffer_class"] is HerReplayBuffer
+    assert arguments["policy_kwargs"] == {"activation_fn": nn.Tanh, "optimizer_class": RMSpropTFLike}
+
+
+def test_an_overlay_reaches_into_mappings_and_leaves_the_original_alone():
+    config = Config("ppo", "CartPole", {"policy_kwargs": "dict(net_arch=[8], ortho_init=False)"})
+    changed = config.overlay({"policy_kwargs.net_arch": (4, 4), "gamma": 0.5})
+    assert changed.arguments == {"policy_kwargs": {"net_arch": [4, 4], "ortho_init": False}, "gamma": 0.5}
+    assert config.arguments == {"policy_kwargs": {"net_arch": [8], "ortho_init": False}}
+    assert config.env_id == "CartPole-v1"
+
+
+def test_command_line_pairs():
+    words = ["a:MlpPolicy", "b:'MlpPolicy'", "c:1e-3", "d=True", "e:None", "f:(1,'episode')", "g:[8,8]", "h:x:y"]
+    expected = ["MlpPolicy", "MlpPolicy", 1e-3, True, None, [1, "episode"], [8, 8], "x:y"]
+    assert list(parse_pairs(words).values()) == expected
+    for text in "dict(activation_fn=nn.ReLU)", "{'activation_fn':nn.ReLU}", "{activation_fn: nn.ReLU}":
+        assert parse_pairs([f"policy_kwargs:{text}"]) == {"policy_kwargs": {"activation_fn": "nn.ReLU"}}
+    with pytest.raises(ValueError, match="Expected key:value"):
+        parse_pairs(["gamma:", "0.9"])
+
+
+@pytest.mark.parametrize(
+    ("env_id", "n_timesteps", "folder"),
+    [
+        ("CartPole-v1", 1, "CartPole-v1"),
+        ("gymnasium.envs:CartPole-v1", 1, "CartPole-v1"),
+        ("ALE/Pong-v5", 2, "ALE-Pong-v5"),
+        ("unity:builds/Tennis.x86_64", 3, "unity-Tennis"),
+        ("unity:builds/Other.exe", 4, "unity-Other"),
+        ("sb3_arena/Tennis-v0", 4, "sb3_arena-Tennis-v0"),
+    ],
+)
+def test_each_env_gets_its_section_and_folder(load, env_id, n_timesteps, folder):
+    sections = ["CartPole-v1", "atari", "unity:Tennis", "default"]
+    config = load("".join(f"{name}:\n  n_timesteps: {n}\n" for n, name in enumerate(sections, 1)), env_id=env_id)
+    assert (config.n_timesteps, folder_name(config.env_id)) == (n_timesteps, folder)
+
+
+def test_a_default_slot_count_starts_no_crowd_of_unity_players(load):
+    assert load("default:\n  n_envs: 256\n", env_id="unity:Game").n_envs == 1
+
+
+def test_written_values_read_back_the_same(tmp_path):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("019_.e-+:x é\t", k=rng.randint(0, 5))) for _ in range(1000)]
+    data = {"texts": texts, "numbers": [1e-5, 1e22, 3, -0.5, float("inf"), True, None]}
+    write_yaml(tmp_path / "data.yml", data)
+    assert read_yaml(tmp_path / "data.yml") == yaml.safe_load((tmp_path / "data.yml").read_bytes()) == data
+    assert parse_yaml("[1:30, 2024-01-02, 010]", "") == ["1:30", "2024-01-02", 10]
+
+
+def test_every_shipped_section_is_valid():
+    for path in config_file("cem").parent.glob("*.yml"):
+        for section in read_yaml(path):
+            stand_ins = {"default": "FrozenLake-v1", "unity": "unity:Game", "pettingzoo": "pettingzoo:game"}
+            if ":" in section or "-v" in section or section in stand_ins:
+                config = load_config(path.stem.split("_")[0], stand_ins.get(section, section), path.stem)
+                assert config.source.endswith(f"{path.name} [{section}]")
+
+
+def test_every_entry_of_the_real_zoo_parses():
+    pytest.importorskip("sb3_contrib")
+    spec = importlib.util.find_spec("rl_zoo3") or pytest.skip("needs rl_zoo3")
+    imported = "rl_zoo3" in sys.modules
+    n_entries = 0
+    for path in Path(spec.origin).parent.glob("hyperparams/*.yml"):
+        for values in read_yaml(path).values():
+            n_entries += 1
+            values = expand(values)
+            assert isinstance(values.get("policy_kwargs", {}), dict)
+            if path.stem != "her":  # The zoo keeps this file for reference only.
+                # Most of the envs, and some wrappers, are in packages that are not installed.
+                if "stable_baselines3" not in str(values.get("env_wrapper")):
+                    values.pop("env_wrapper", None)
+                if (path.stem, values["policy"]) == ("ppo_lstm", "MlpPolicy"):  # RecurrentPPO has no such policy.
+                    values["policy"] = "MlpLstmPolicy"
+                assert Config(path.stem, "CartPole-v1", values).n_timesteps == values["n_timesteps"]
+    assert n_entries >= 283
+    assert ("rl_zoo3" in sys.modules) == imported
