@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sb3_arena.cem import CEM as CEM
     from sb3_arena.common.symmetry import Symmetry as Symmetry
     from sb3_arena.envs.make import make_vec_env as make_vec_env
+    from sb3_arena.maddpg import MADDPG as MADDPG
     from sb3_arena.reinforce import REINFORCE as REINFORCE
     from sb3_arena.reinforce import PongPolicy as PongPolicy
 
@@ -22,6 +23,7 @@ __getattr__, __all__ = lazy_names(
         "Symmetry": "sb3_arena.common.symmetry",
         "REINFORCE": "sb3_arena.reinforce",
         "PongPolicy": "sb3_arena.reinforce",
+        "MADDPG": "sb3_arena.maddpg",
         "make_vec_env": "sb3_arena.envs.make",
     },
 )

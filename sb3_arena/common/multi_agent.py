@@ -2,7 +2,8 @@
 
 One slot is one match. Observations are a Box of (agents, values), actions likewise, and all agents finish together.
 The reward is the sum over agents. `info["agent_rewards"]` holds each one's on every step, and `info["match_score"]`
-the env's own score on the last. The env has an attribute `n_agents`, and `symmetry` if it has one to declare.
+the env's own score on the last. The env has an attribute `n_agents`. It may also declare a `symmetry`, and with
+`cooperative = True` that its agents are one team.
 """
 
 from collections.abc import Sequence
@@ -48,3 +49,7 @@ def agent_rewards(rewards: np.ndarray, infos: Sequence[dict[str, Any]], n_agents
 
 def declared_symmetries(env: VecEnv) -> list[Symmetry]:
     return as_symmetries(env.get_attr("symmetry", 0)[0] if env.has_attr("symmetry") else None)
+
+
+def is_cooperative(env: VecEnv) -> bool:
+    return env.has_attr("cooperative") and bool(env.get_attr("cooperative", 0)[0])

@@ -38,6 +38,10 @@ class Symmetry:
             if order and signs and any(signs[i] != signs[j] for i, j in enumerate(order)):
                 raise ValueError(f"Flipping twice must change nothing: give {name}s that trade places the same sign.")
 
+    @property
+    def swaps_agents(self) -> bool:
+        return any(agent != place for place, agent in enumerate(self.agents or ()))
+
     def check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         """Raise a ValueError unless the symmetry maps each space onto itself."""
         for name, space, flip in (

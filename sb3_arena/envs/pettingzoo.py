@@ -47,6 +47,7 @@ class PettingZooEnv(gym.Env):
         self.symmetry = as_symmetries(getattr(env.unwrapped, "symmetry", None) if symmetry is None else symmetry)
         for each in self.symmetry:
             each.check_spaces(self.observation_space, self.action_space)
+        self.cooperative = getattr(env.unwrapped, "cooperative", False)
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
         self._totals = np.zeros(self.n_agents)

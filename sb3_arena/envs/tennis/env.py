@@ -22,6 +22,7 @@ class BatchedTennis(BatchedEnv):
 
     n_agents = 2
     symmetry = MIRROR
+    cooperative = True
     state_names = ("bodies", "last_hits", "frames", "scores")
     render_fps = round(1 / (physics.TICK * physics.TICKS_PER_STEP))
 
@@ -66,6 +67,7 @@ class TennisEnv(SingleEnv):
 
     n_agents = 2
     symmetry = MIRROR
+    cooperative = True
 
     def __init__(self, render_mode: str | None = None, ball_velocity: bool = False) -> None:
         self.match = BatchedTennis(1, None, ball_velocity)

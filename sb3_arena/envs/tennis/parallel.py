@@ -19,6 +19,7 @@ class ParallelTennis(ParallelEnv):
         "render_fps": BatchedTennis.render_fps,
     }
     symmetry = MIRROR
+    cooperative = True
 
     def __init__(self, render_mode: str | None = None, **kwargs: Any) -> None:
         self.match: Any = gym.make("sb3_arena/Tennis-v0", render_mode=render_mode, **kwargs)
