@@ -127,6 +127,38 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     add("--json", help="print the result, with every episode, as JSON", **_SWITCH)
 
 
+def _add_enjoy(parser: argparse.ArgumentParser) -> None:
+    _add_play_flags(parser)
+    add = parser.add_argument
+    add("--episodes", help="default: 1, or in a window until it is closed", **_COUNT)
+    add("-n", "--n-timesteps", help="stop after this many steps", **_COUNT)
+    add("--fps", type=float, help="steps a second (default: the env's own pace)")
+    add("--scale", type=float, help="of the picture, such as 0.5 or 2")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("-o", "--output", metavar="FILE", help="write an .mp4 or .gif instead of opening a window")
+    add("--no-render", help="only print the scores", **_SWITCH)
+
+
+def _add_plot(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", nargs="*", metavar="FOLDER", help="runs, or folders of runs (default: logs)")
+    add("-f", "--exp-folder", nargs="+", action="extend", default=[], metavar="FOLDER", help="the same")
+    add("-a", "--algo", nargs="+", type=str.lower, help="only these algorithms")
+    add("-e", "--env", nargs="+", help="only these envs")
+    add("-x", "--x-axis", choices=["steps", "episodes", "time"], default="steps")
+    add("-y", "--y-axis", choices=["reward", "length", "eval"], default="reward")
+    add("-w", "--window", help="episodes to average over (default: up to 100)", **_COUNT)
+    add("--each", help="a line for each run, instead of a mean over seeds", **_SWITCH)
+    add("-o", "--output", metavar="FILE", help="a .png, .svg or .pdf (default: a window, or else curves.png)")
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    _add_agent_flags(parser)
+    add = parser.add_argument
+    add("--format", choices=["onnx", "pth"], default="onnx", help="policy.onnx (default) or checkpoint_actor.pth")
+    add("-o", "--output", metavar="FOLDER", help="default: the run's; for --pretrained, this one")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sb3-arena", description="Train, score and watch reinforcement learning agents.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -141,6 +173,9 @@ def build_parser() -> argparse.ArgumentParser:
     # Flags that train is not given stay unset, so that a resumed run keeps its own.
     _add_train(command("train", "train from a config", commands.train, argument_default=argparse.SUPPRESS))
     _add_evaluate(command("evaluate", "score a trained agent on fresh episodes", commands.evaluate))
+    _add_enjoy(command("enjoy", "watch an agent, or record it", commands.enjoy))
+    _add_plot(command("plot", "draw learning curves", commands.plot))
+    _add_export(command("export", "write an agent as ONNX or as a plain state dict", commands.export))
     return parser
 
 

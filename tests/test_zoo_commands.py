@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,36 +17,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
-from sb3_arena.cli import main
 from sb3_arena.zoo import Config, Experiment, evaluate, load_agent, train
 from sb3_arena.zoo.evaluation import seeded_play
 from sb3_arena.zoo.run_folder import RunFolder, find_run
+from tests.zoo_helpers import weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:No generation ended")
+pytest_plugins = ["tests.zoo_helpers"]
+pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usefixtures("in_empty_folder")]
 
 RUN = Path("logs/cem/CartPole-v1_1")
 CEM_RUN = "train --algo cem --env CartPole-v1 --seed 0"
 SMALL_PPO = "train --algo ppo --env CartPole-v1 --seed 0 -params n_envs:2 n_steps:32 batch_size:64 n_epochs:1"
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(command, status=0):
-        capsys.readouterr()
-        try:
-            found = main(command.split())
-        except SystemExit as stop:
-            found = stop.code
-        output = capsys.readouterr()
-        assert found == status, output.err
-        return output
-
-    return run
 
 
 class Counter(gym.Env):
@@ -85,10 +67,6 @@ class OwnPolicy(MlpPolicy):
 
 
 gym.register("Counter-v0", Counter, disable_env_checker=True)
-
-
-def weights(model):
-    return th.nn.utils.parameters_to_vector(model.policy.parameters())
 
 
 def test_train_then_evaluate(cli):
@@ -194,14 +172,9 @@ def test_each_model_keeps_its_own_normalisation(cli):
     for steps in 64, 128:
         with load_agent(run / f"rl_model_{steps}_steps.zip") as agent:
             env = agent.evaluation_env(1)
-            assert (round(env.obs_rms.count), env.training, env.norm_reward, env.gamma) == (
-                steps + 2,
-                False,
-                False,
-                0.9,
-            )
+            assert (round(env.obs_rms.count), env.training, env.norm_reward) == (steps + 2, False, False)
     assert PPO.load(run / "best_model").num_timesteps == 128
-    assert (run / "CartPole-v1/vecnormalize.pkl").is_file()
+    assert pickle.loads((run / "CartPole-v1/vecnormalize.pkl").read_bytes()).gamma == 0.9
 
 
 @pytest.mark.parametrize("command", [f"{CEM_RUN} -params n_envs:2", f"{SMALL_PPO} learning_rate:lin_0.1"])

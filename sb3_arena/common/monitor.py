@@ -39,7 +39,7 @@ class EpisodeMonitor(VecMonitor):
         path = Path(monitor_dir, "0.monitor.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
         self.file = path.open("a", newline="", encoding="utf-8")
-        columns = "r", "l", "t", *self.info_keywords
+        columns = "r", "l", "t", "timesteps", *self.info_keywords
         self.writer = csv.DictWriter(self.file, columns, extrasaction="ignore", lineterminator="\n")
         if self.file.tell() == 0:
             spec = self.get_attr("spec", 0)[0] if self.has_attr("spec") else None
@@ -75,13 +75,15 @@ class EpisodeMonitor(VecMonitor):
             episode["r"] = round(float(info.get("match_score", episode["r"])), 6)
             episode["t"] = round(time.time() - self.t_start, 6)
             if self.file:
-                self.writer.writerow(episode)
+                # Summed lengths would leave out the episodes that other slots still have in play.
+                self.writer.writerow({**episode, "timesteps": self.n_steps * self.num_envs})
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs: the episodes in play, the clock, and how much of the file is written."""
         return {
             "episode_returns": self.episode_returns.copy(),
-            "episode_lengths": self.n_steps - self.episode_starts,
+            "episode_starts": self.episode_starts.copy(),
+            "n_steps": self.n_steps,
             "seconds": time.time() - self.t_start,
             "file_size": self.file.tell() if self.file else None,
         }
@@ -89,10 +91,11 @@ class EpisodeMonitor(VecMonitor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to `state`, dropping rows written since: the resumed run plays those episodes again."""
         self.episode_returns[:] = state["episode_returns"]
-        self.episode_starts[:] = self.n_steps - state["episode_lengths"]
+        self.episode_starts[:], self.n_steps = state["episode_starts"], state["n_steps"]
         self.t_start = time.time() - state["seconds"]
-        if self.file and state["file_size"] is not None and state["file_size"] < self.file.tell():
-            self.file.truncate(state["file_size"])
+        if self.file and state["file_size"] is not None:
+            # After a power cut the file may be shorter than that, and end halfway through a row.
+            self.file.truncate(Path(self.file.name).read_bytes().rfind(b"\n", 0, state["file_size"]) + 1)
             self.file.seek(0, os.SEEK_END)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sb3_arena.zoo.classes import import_packages
 from sb3_arena.zoo.config import Config, load_config
+from sb3_arena.zoo.env_ids import ADAPTERS, is_unity
 from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.run_folder import RunFolder
 
@@ -28,11 +29,16 @@ def read_config(run: RunFolder, env_id: str | None = None, env_kwargs: Mapping[s
 
 
 def load_agent(
-    path: str | Path, env_id: str | None = None, env_kwargs: Mapping[str, Any] | None = None, **options: Any
+    path: str | Path,
+    env_id: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    watching: str | None = None,
+    **options: Any,
 ) -> Experiment:
     """Open a run folder, or one model file in it. The result has ``model``, ``evaluate`` and ``evaluation_env``.
 
     :param env_id: an env to play on instead of the run's own.
+    :param watching: "human" for a window or "rgb_array" for a recording, for envs that only draw when asked to.
     :param options: for ``Experiment``.
     """
     path = Path(path)
@@ -42,6 +48,8 @@ def load_agent(
     arguments = run.read_arguments()
     if env_id in (None, arguments["env"]):
         env_kwargs = {**(arguments.get("eval_env_kwargs") or {}), **(env_kwargs or {})}
+    if watching and (played := env_id or arguments["env"]).partition(":")[0] in ADAPTERS:
+        env_kwargs = {"render_mode": watching if is_unity(played) else "rgb_array", **(env_kwargs or {})}
     experiment = Experiment(read_config(run, env_id, env_kwargs), **options)
     experiment.load(path if path.is_file() else run.pick_model())
     return experiment

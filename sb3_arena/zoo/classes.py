@@ -35,6 +35,14 @@ def import_module(name: str, wanted_by: str) -> ModuleType:
         raise ValueError(f"{wanted_by}: {error}. Check the spelling, or install it.") from error
 
 
+def import_extra(name: str, extra: str) -> ModuleType:
+    """Import a module that only comes with one of our extras."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f'This needs {error.name}. Install it with: pip install "sb3_arena[{extra}]"') from error
+
+
 def import_packages(names: Iterable[str]) -> None:
     """Import the packages that register a user's envs."""
     for name in names:

@@ -90,3 +90,34 @@ def evaluate(args: Namespace) -> None:
         "lengths": result.lengths.tolist(),
     }
     print(json.dumps(report) if args.json else f"Score: {result}\nMean length: {result.lengths.mean():.1f}")
+
+
+def enjoy(args: Namespace) -> None:
+    from sb3_arena.zoo.enjoy import enjoy
+
+    watching = None if args.no_render else "rgb_array" if args.output else "human"
+    _, agent = _open_agent(args, seed=args.seed, device=args.device, watching=watching)
+    with agent:
+        limits = args.episodes, args.n_timesteps
+        enjoy(agent, args.output, *limits, args.deterministic, not args.no_render, args.fps, args.scale)
+
+
+def plot(args: Namespace) -> None:
+    from sb3_arena.zoo.plot import plot
+    from sb3_arena.zoo.run_folder import select_runs
+
+    runs = select_runs([*args.folders, *args.exp_folder] or ["logs"], args.algo or [], args.env or [])
+    plot(runs, args.output, args.x_axis, args.y_axis, args.window, args.each)
+
+
+def export(args: Namespace) -> None:
+    from sb3_arena.zoo.export import export_actors, export_onnx
+
+    path, agent = _open_agent(args, device="cpu")
+    folder = Path(args.output or ("." if args.pretrained else path.parent))
+    with agent:
+        if args.format == "pth":
+            print("Wrote", *export_actors(agent, folder))
+        else:
+            difference = export_onnx(agent, folder / "policy.onnx")
+            print(f"Wrote {folder / 'policy.onnx'}. Under onnxruntime it matches predict to {difference:.1e}.")

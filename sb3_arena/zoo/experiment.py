@@ -1,6 +1,5 @@
 """Config -> env -> model, with no files. ``train``, ``evaluate`` and each tuning trial go through this."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -139,6 +138,8 @@ class Experiment:
     def _ready(self) -> BaseAlgorithm:
         self.model.set_logger(Logger(None, []))  # SB3's default makes a folder for each run, even when silent.
         if self.env is not None:
+            if (normalizer := self.model.get_vec_normalize_env()) and "gamma" not in (self.config.normalize or {}):
+                normalizer.gamma = getattr(self.model, "gamma", normalizer.gamma)
             with _explained("Cannot make a callback"):
                 self._callbacks = [make() for make in self.config.callbacks]
         return self.model
@@ -227,11 +228,8 @@ class Experiment:
                 env = _FiniteCheck(env)
             env = _wrapped(env, config.vec_env_wrappers)
             if config.normalize is not None:
-                gamma = inspect.signature(config.algorithm).parameters.get("gamma")
-                arguments = {"gamma": config.values.get("gamma", gamma.default if gamma else 0.99), **config.normalize}
-                env = VecNormalize(
-                    env, **{**arguments, **({} if training else {"training": False, "norm_reward": False})}
-                )
+                frozen = {} if training else {"training": False, "norm_reward": False}
+                env = VecNormalize(env, **{**config.normalize, **frozen})
             if config.frame_stack is not None:
                 env = VecFrameStack(env, config.frame_stack)
             return config.algorithm._wrap_env(env)
@@ -294,7 +292,7 @@ def _check_device(device: str) -> None:
 @contextmanager
 def _explained(context: str, *more: type[Exception]) -> Iterator[None]:
     """SB3 and Gymnasium refuse bad settings with many kinds of exception, asserts among them. Make them one."""
-    refusals = (AssertionError, TypeError, ValueError, ImportError, MemoryError, gym.error.Error, *more)
+    refusals: Any = (AssertionError, TypeError, ValueError, ImportError, MemoryError, gym.error.Error, *more)
     try:
         yield
     except refusals as error:

@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,25 +153,32 @@ def _age(arguments_file: Path) -> tuple[float, int]:
     return (command if command.exists() else arguments_file).stat().st_mtime, _number(arguments_file.parent.parent)
 
 
-def select_runs(folder: str | Path, algo: str | None = None, env_id: str | None = None) -> list[RunFolder]:
-    """``runs_under``, narrowed to an algorithm and an env. None left is an error that names the nearest."""
-    runs = runs_under(folder)
-    if not runs:
-        raise ValueError(f"There are no runs in {folder}. Make one with `sb3-arena train`, or name another folder.")
+def select_runs(
+    folders: Sequence[str | Path], algos: Sequence[str] = (), env_ids: Sequence[str] = ()
+) -> list[RunFolder]:
+    """``runs_under`` each folder, narrowed to some algorithms and envs. A name that matches none is an error."""
+    found: dict[Path, RunFolder] = {}
+    for folder in folders:
+        if not (runs := runs_under(folder)):
+            raise ValueError(f"There are no runs in {folder}. Make one with `sb3-arena train`, or name another folder.")
+        found.update((run.path.resolve(), run) for run in runs)
+    runs = list(found.values())
     filters = [
-        ("env", env_id and folder_name(env_id), lambda run: run.name),
-        ("algorithm", algo, lambda run: run.path.resolve().parent.name),
+        ("env", [folder_name(env_id) for env_id in env_ids], lambda run: run.name),
+        ("algorithm", algos, lambda run: run.read_arguments()["algo"]),
     ]
     for kind, wanted, get in filters:
-        if wanted and wanted not in map(get, runs):
-            raise ValueError(f"No run in {folder} matches. {unknown_name(kind, wanted, map(get, runs))}")
-        runs = [run for run in runs if not wanted or get(run) == wanted]
+        if wanted:
+            names = [get(run) for run in runs]
+            for name in set(wanted) - set(names):
+                raise ValueError(f"No run matches. {unknown_name(kind, name, names)}")
+            runs = [run for run, name in zip(runs, names, strict=True) if name in wanted]
     return runs
 
 
 def find_run(folder: str | Path, algo: str | None = None, env_id: str | None = None, exp_id: int = 0) -> RunFolder:
     """The run numbered ``exp_id``, or the latest that has a model."""
-    runs = select_runs(folder, algo, env_id)
+    runs = select_runs([folder], [algo] if algo else [], [env_id] if env_id else [])
     if len({(run.path.parent, run.name) for run in runs}) == 1:
         runs.sort(key=lambda run: _number(run.path))  # Dates do not survive copying.
     if exp_id <= 0:

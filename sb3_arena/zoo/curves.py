@@ -1,0 +1,114 @@
+"""Learning curves from run folders, as numbers: reading, smoothing, and averaging over seeds."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_arena.zoo.run_folder import RunFolder
+from sb3_arena.zoo.yaml_file import read_yaml
+
+N_POINTS = 500
+# Student's t for a 95% interval, by degrees of freedom.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+
+
+def read_episodes(folder: Path) -> dict[str, np.ndarray]:
+    """A run's training episodes in the order they ended: reward, length, and the step, count and time of each."""
+    tables, starts = [np.empty((0, 4))], []
+    for path in sorted(folder.glob("*monitor.csv")):
+        text = path.read_bytes()
+        file = io.BytesIO(text[: text.rfind(b"\n") + 1])  # A run in progress may be halfway through a row.
+        header, names = file.readline(), file.readline().decode().strip().split(",")
+        if file.tell() == len(file.getbuffer()):
+            continue
+        try:
+            starts.append(json.loads(header[1:])["t_start"])
+            # SB3's own monitors do not record the step.
+            columns = [names.index(name) for name in ("r", "l", "t", "timesteps" if "timesteps" in names else "l")]
+            table = np.loadtxt(file, delimiter=",", usecols=columns, ndmin=2, quotechar='"')
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"{path} is damaged or not a monitor file: {error}") from error
+        table[:, 2] += starts[-1] - starts[0]
+        table[:, 3] *= "timesteps" in names
+        tables.append(table)
+    rows = np.concatenate(tables)
+    reward, length, time, steps = (rows[np.argsort(rows[:, 2], kind="stable")] if len(starts) > 1 else rows).T
+    return {
+        "reward": reward,
+        "length": length,
+        "steps": steps if steps.all() else length.cumsum(),
+        "episodes": np.arange(1, len(rows) + 1),
+        "time": time - (min(starts) - starts[0] if starts else 0),
+    }
+
+
+def smooth(x: np.ndarray, y: np.ndarray, window: int) -> Curve:
+    """The mean of the last ``window`` values (of all so far, at first), at no more than ``N_POINTS`` places."""
+    last_at_each_x = np.flatnonzero(np.diff(x, append=np.inf))
+    places = np.linspace(x[0], x[-1], N_POINTS)
+    ends = np.unique(last_at_each_x[np.searchsorted(x[last_at_each_x], places)]) + 1
+    starts, totals = np.maximum(ends - window, 0), np.concatenate([[0], y.cumsum()])
+    return Curve(x[ends - 1], (totals[ends] - totals[starts]) / (ends - starts))
+
+
+def read_curve(run: RunFolder, x_axis: str, y_axis: str, window: int | None) -> Curve | None:
+    """None for a run with nothing to show yet. The default window is a twentieth of the run, and at most 100."""
+    if y_axis == "eval":
+        if x_axis != "steps":
+            raise ValueError("Evaluations are recorded by step only. Use -x steps with -y eval.")
+        if not run.evaluations.exists():
+            return None
+        with np.load(run.evaluations) as file:
+            return smooth(file["timesteps"], file["results"].mean(1), window or 1)
+    episodes = read_episodes(run.path)
+    count = len(episodes["reward"])
+    return smooth(episodes[x_axis], episodes[y_axis], window or min(count // 20 + 1, 100)) if count else None
+
+
+def mean_and_interval(curves: list[Curve]) -> tuple[Curve, np.ndarray]:
+    """The mean of two or more curves and the half-width of its 95% interval.
+
+    It covers only the stretch that all of them do, since runs that end early are seldom a fair sample.
+    """
+    start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    x = np.linspace(start, end, N_POINTS if start <= end else 0)
+    values = np.array([np.interp(x, *curve) for curve in curves])
+    freedom = len(curves) - 1
+    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.7 / freedom
+    return Curve(x, values.mean(0)), t * values.std(0, ddof=1) / np.sqrt(len(curves))
+
+
+def group_seeds(runs: list[RunFolder]) -> dict[str, list[RunFolder]]:
+    """Runs that differ only in seed and budget, under a label that says what sets them apart from the others."""
+    groups: dict[str, tuple[str, dict[str, Any], list[RunFolder]]] = {}
+    for run in runs:
+        algo, settings = run.read_arguments()["algo"], _flat(read_yaml(run.settings / "config.yml"))
+        settings.pop("n_timesteps", None)
+        # Separate log folders are how people keep versions of their code or env apart.
+        settings["folder"] = str(run.path.resolve().parent.parent)
+        groups.setdefault(repr((algo, sorted(settings.items()))), (algo, settings, []))[2].append(run)
+    labelled = {}
+    for algo, settings, members in groups.values():
+        rivals = [other for other_algo, other, _ in groups.values() if other_algo == algo]
+        keys = {key for rival in rivals for key in (*rival, *settings) if rival.get(key) != settings.get(key)}
+        shown = {**settings, "folder": members[0].path.parent.parent.name}
+        label = " ".join([algo, *(f"{key}={shown[key]}" for key in sorted(keys) if key in shown)])
+        if label in labelled or len(label) > 70:
+            label = str(members[0].path)
+        labelled[label] = members
+    return labelled
+
+
+def _flat(values: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update({f"{key}.{k}": v for k, v in _flat(value).items()} if isinstance(value, dict) else {key: value})
+    return flat

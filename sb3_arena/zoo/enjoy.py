@@ -1,0 +1,149 @@
+"""Watching an agent: in a window, or as an MP4 or GIF file."""
+
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sb3_arena.common.checks import check_count, check_number
+from sb3_arena.common.files import atomic_write
+from sb3_arena.zoo.classes import import_extra
+from sb3_arena.zoo.env_ids import plays_deterministically
+from sb3_arena.zoo.evaluation import MAX_EPISODE_STEPS, play, seeded_play
+from sb3_arena.zoo.experiment import Experiment
+
+#: Pillow keeps a whole GIF in memory.
+MAX_GIF_FRAMES = 3000
+_MAX_GIF_FPS = 25
+_WINDOW_HEIGHT = 480
+
+Frames = Iterator[np.ndarray]
+
+
+def enjoy(
+    agent: Experiment,
+    output: str | Path | None = None,
+    n_episodes: int | None = None,
+    n_timesteps: int | None = None,
+    deterministic: bool | None = None,
+    render: bool = True,
+    fps: float | None = None,
+    scale: float | None = None,
+) -> None:
+    """Play until either limit is reached, printing each episode's score.
+
+    With no limit, a window stays open until it is closed, and anything else gets one episode.
+    """
+    for name, count in ("--episodes", n_episodes), ("--n-timesteps", n_timesteps):
+        check_count(name, 1 if count is None else count)
+    for name, number in ("--fps", fps), ("--scale", scale):
+        check_number(name, 1 if number is None else number, least=0.05, most=1000 if name == "--fps" else 10)
+    if output and Path(output).suffix.lower() not in _WRITERS:
+        raise ValueError(f"Cannot tell the format of {output}. End its name with .mp4 or .gif.")
+    if n_episodes is None and n_timesteps is None and (output or not render):
+        n_episodes, n_timesteps = 1, MAX_EPISODE_STEPS
+    if deterministic is None:
+        deterministic = plays_deterministically(agent.config.env_id)
+
+    env = agent.evaluation_env(1)
+    metadata: dict[str, Any] = env.unwrapped.metadata
+    fps = float(fps or metadata.get("render_fps") or 30)
+    with seeded_play(agent.model, env, agent.seed):
+        steps = _steps(play(agent.model, env, deterministic), n_episodes, n_timesteps)
+        if not output and (not render or env.render_mode == "human"):  # With "human", the env has its own window.
+            for _ in steps:
+                pass
+            return
+        if env.render_mode != "rgb_array":
+            raise ValueError(f"{agent.config.env_id} gives no pictures. Use --no-render to see only its scores.")
+        frames: Any = (env.get_images()[0] for _ in steps)
+        if output:
+            _WRITERS[Path(output).suffix.lower()](frames, Path(output), fps, scale or 1)
+            print(f"Wrote {output}")
+        else:
+            _show(frames, f"{agent.config.algo} on {agent.config.env_id}", fps, scale)
+
+
+def _steps(steps: Iterator[Any], n_episodes: int | None, n_timesteps: int | None) -> Iterator[None]:
+    """Follow the first slot, and pause after each step for its picture to be taken."""
+    n_finished = 0
+    for step, (_, _, infos) in enumerate(itertools.islice(steps, n_timesteps)):
+        if episode := infos[0].get("episode"):
+            n_finished += 1
+            score = infos[0].get("match_score", episode["r"])
+            print(f"Episode {n_finished}: score {score:.2f} in {episode['l']} steps", flush=True)
+        if n_finished == n_episodes and step > 0:  # The picture would be of the next episode.
+            return
+        yield
+
+
+def _size(frame: np.ndarray, scale: float) -> tuple[int, int]:
+    """Even numbers, as MP4 needs."""
+    return max(round(frame.shape[1] * scale / 2), 1) * 2, max(round(frame.shape[0] * scale / 2), 1) * 2
+
+
+def _show(frames: Frames, title: str, fps: float, scale: float | None) -> None:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    import pygame
+
+    try:
+        pygame.display.init()
+        if pygame.display.get_driver() in ("offscreen", "dummy") and "SDL_VIDEODRIVER" not in os.environ:
+            raise pygame.error
+    except pygame.error:
+        raise ValueError("There is no screen to open a window on. Write a file with -o agent.gif instead.") from None
+    try:
+        first, clock = next(frames), pygame.time.Clock()
+        size = _size(first, scale or max(_WINDOW_HEIGHT // len(first), 1))
+        window = pygame.display.set_mode(size)
+        pygame.display.set_caption(title)
+        for frame in itertools.chain([first], frames):
+            for event in pygame.event.get():
+                if event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE):
+                    return
+            window.blit(pygame.transform.scale(pygame.surfarray.make_surface(frame.swapaxes(0, 1)), size), (0, 0))
+            pygame.display.flip()
+            clock.tick(fps)
+    finally:
+        pygame.display.quit()
+
+
+def _write_gif(frames: Frames, path: Path, fps: float, scale: float) -> None:
+    image = import_extra("PIL.Image", "media")
+    stride = math.ceil(fps / _MAX_GIF_FPS)  # Browsers slow down faster GIFs.
+    sampling = image.Resampling.NEAREST if scale >= 1 else image.Resampling.BOX
+    pictures = [
+        image.fromarray(frame).resize(_size(frame, scale), sampling).quantize(method=image.Quantize.FASTOCTREE)
+        for frame in itertools.islice(frames, 0, MAX_GIF_FRAMES * stride, stride)
+    ]
+    if len(pictures) == MAX_GIF_FRAMES:
+        print(f"Stopped at {MAX_GIF_FRAMES:,} frames, the limit for a GIF. An MP4 has none.")
+    with atomic_write(path) as file:
+        duration = max(round(100 * stride / fps), 2) * 10  # The format counts hundredths of a second.
+        pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0)
+
+
+def _write_mp4(frames: Frames, path: Path, fps: float, scale: float) -> None:
+    ffmpeg = import_extra("imageio_ffmpeg", "media")
+    first = next(frames)
+    width, height = _size(first, scale)
+    options = ["-vf", f"scale={width}:{height}:flags={'neighbor' if scale >= 1 else 'area'}", "-preset", "veryfast"]
+    with tempfile.TemporaryDirectory() as folder:
+        video = Path(folder, "video.mp4")
+        writer = ffmpeg.write_frames(video, first.shape[1::-1], fps=fps, macro_block_size=1, output_params=options)
+        with closing(writer):
+            writer.send(None)
+            for frame in itertools.chain([first], frames):
+                writer.send(np.ascontiguousarray(frame))
+        with video.open("rb") as source, atomic_write(path) as file:
+            shutil.copyfileobj(source, file)
+
+
+_WRITERS = {".gif": _write_gif, ".mp4": _write_mp4}

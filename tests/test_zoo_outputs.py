@@ -1,0 +1,201 @@
+"""enjoy, plot, export and the progress display."""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_arena.zoo import Config, load_agent, progress, run_folder, train
+from sb3_arena.zoo.curves import Curve, group_seeds, mean_and_interval, read_episodes, smooth
+from sb3_arena.zoo.export import actor_state_dicts, export_onnx
+from sb3_arena.zoo.plot import plot
+from sb3_arena.zoo.run_folder import runs_under
+
+pytest_plugins = ["tests.zoo_helpers"]
+pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usefixtures("in_empty_folder")]
+
+TENNIS = Config("maddpg", "sb3_arena/Tennis-v0", {"n_timesteps": 200, "learning_starts": 150, "batch_size": 8})
+PONG = Config("reinforce", "sb3_arena/Pong-v0", {"n_timesteps": 150, "policy": "PongPolicy", "n_episodes": 1})
+CARTPOLE = Config("cem", "CartPole-v1", {"n_timesteps": 1000, "pop_size": 6})
+PENDULUM = Config("cem", "Pendulum-v1", {"n_timesteps": 1000, "pop_size": 4, "env_kwargs": {"max_episode_steps": 20}})
+
+
+class Mixed(gym.Env):
+    """Dict observations, with a discrete part, and several choices at once."""
+
+    observation_space = gym.spaces.Dict(place=gym.spaces.Box(-50, 50, (2,)), mode=gym.spaces.Discrete(3))
+    action_space = gym.spaces.MultiDiscrete([3, 2])
+
+    def reset(self, seed=None, options=None):
+        self.observation_space.seed(0)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action[0]), False, False, {}
+
+
+gym.register("Mixed-v0", Mixed, max_episode_steps=10)
+
+
+def trained(config, seed=0):
+    return train(config, seed=seed, eval_freq=-1, verbose=0).folder
+
+
+@pytest.mark.parametrize("config", [CARTPOLE, PONG, TENNIS], ids=lambda config: config.env_id)
+def test_enjoy_writes_a_moving_gif_and_mp4(cli, config):
+    image, ffmpeg = pytest.importorskip("PIL.Image"), pytest.importorskip("imageio_ffmpeg")
+    trained(config)
+    cli("enjoy -n 24 -o out/agent.gif --scale 0.5")
+    with image.open("out/agent.gif") as gif:
+        assert gif.n_frames >= 8  # Equal frames would be merged.
+    cli("enjoy -n 24 -o agent.mp4")
+    _, *frames = ffmpeg.read_frames("agent.mp4")
+    assert len(frames) == 24
+    assert frames[0] != frames[-1]
+
+
+def test_enjoy_shows_a_window_or_only_scores(cli, monkeypatch):
+    import pygame
+
+    trained(PENDULUM)
+    scores = cli("enjoy --no-render --episodes 2").out
+    assert re.fullmatch(r"(Episode \d: score -[\d.]+ in 20 steps\n){2}", scores)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    shown = []
+    monkeypatch.setattr(
+        pygame.display, "flip", lambda: shown.append(pygame.surfarray.array3d(pygame.display.get_surface()))
+    )
+    assert cli("enjoy --episodes 2 --fps 1000").out == scores
+    assert len(shown) == 39
+    assert (shown[0] != shown[10]).any()
+    monkeypatch.setattr(pygame.event, "get", lambda: [pygame.event.Event(pygame.QUIT)])
+    cli("enjoy")
+    assert ".mp4 or .gif" in cli("enjoy -o agent.avi", 1).err
+
+
+def test_pretrained_agents_are_found_by_env(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(run_folder, "PRETRAINED", tmp_path / "shipped")
+    for config in CARTPOLE, PENDULUM:
+        train(config, log_folder=tmp_path / "shipped", verbose=0)
+    assert "CartPole-v1.zip" in cli("enjoy --pretrained --env CartPole-v1 --no-render").err
+    assert "Did you mean 'Pendulum-v1'" in cli("enjoy --pretrained --env Pendulum-v0", 1).err
+    cli("export --pretrained --env CartPole-v1 --format pth")
+    assert Path("checkpoint_actor.pth").is_file()
+
+
+def test_smoothing_and_intervals_by_hand():
+    curve = smooth(np.array([1, 2, 2, 4]), np.array([2.0, 4, 6, 10]), window=2)
+    assert (curve.x.tolist(), curve.y.tolist()) == ([1, 2, 4], [2, 5, 8])
+    curves = [Curve(np.array([0, end]), np.array([level, level])) for end, level in [(10, 1), (20, 2), (30, 3)]]
+    mean, margin = mean_and_interval(curves)
+    assert (mean.x[-1], mean.y[0]) == (10, 2)
+    assert margin[0] == pytest.approx(4.303 / 3**0.5)
+
+
+def test_monitor_files_of_several_slots_are_merged_by_time():
+    Path("0.monitor.csv").write_text('#{"t_start": 101}\nr,l,t\n1,10,1\n3,30,3\n5,5')
+    Path("1.monitor.csv").write_text('#{"t_start": 100}\r\nr,l,t\r\n2,20,3\r\n')
+    Path("2.monitor.csv").write_text('#{"t_start": 100}\nr,l,t\n')
+    episodes = {name: column.tolist() for name, column in read_episodes(Path()).items()}
+    assert (episodes["reward"], episodes["steps"], episodes["time"]) == ([1, 2, 3], [10, 30, 60], [2, 3, 4])
+
+
+def test_plot_averages_seeds_and_names_what_differs(cli):
+    pytest.importorskip("matplotlib")
+    for config, seed in (CARTPOLE, 0), (CARTPOLE, 1), (CARTPOLE.overlay({"pop_size": 8}), 0), (PENDULUM, 0):
+        trained(config, seed)
+    runs = runs_under("logs")
+    assert [len(seeds) for seeds in group_seeds(runs[:3]).values()] == [2, 1]
+    cartpole, pendulum = plot(runs, "curves.svg", x_axis="episodes").axes
+    assert [text.get_text() for text in cartpole.get_legend().texts] == ["cem pop_size=6 (2 runs)", "cem pop_size=8"]
+    assert pendulum.lines[0].get_xdata()[-1] == 50
+    cli("plot logs/cem -e Pendulum-v1 -x time -y length -o time.png")
+    assert Path("time.png").read_bytes().startswith(b"\x89PNG")
+    assert "finished an evaluation" in cli("plot -y eval", 1).err
+
+
+def fresh_observations(agent, count=64):
+    """Raw ones, and the model's actions on them."""
+    env = agent.evaluation_env(1)
+    env.seed(5)
+    observations, raw, actions = env.reset(), [], []
+    for _ in range(count):
+        raw.append(env.get_original_obs() if agent.config.normalize is not None else observations)
+        actions.append(agent.model.predict(observations, deterministic=True)[0])
+        observations = env.step(np.array([env.action_space.sample()]))[0]
+    if isinstance(raw[0], dict):
+        return {key: np.concatenate([step[key] for step in raw]) for key in raw[0]}, np.concatenate(actions)
+    return {"observation": np.concatenate(raw)}, np.concatenate(actions)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PENDULUM,
+        PONG,
+        TENNIS,
+        Config("reinforce", "Mixed-v0", {"n_timesteps": 100}),
+        Config("ppo", "Pendulum-v1", {"n_timesteps": 64, "n_steps": 64, "normalize": True, "learning_rate": 0.1}),
+        Config("sac", "Pendulum-v1", {"n_timesteps": 10, "buffer_size": 10}),
+    ],
+    ids=lambda config: f"{config.algo}-{config.env_id}",
+)
+def test_onnx_matches_predict(config):
+    runtime = pytest.importorskip("onnxruntime")
+    with load_agent(trained(config)) as agent:
+        export_onnx(agent, "policy.onnx")
+        inputs, expected = fresh_observations(agent)
+    session = runtime.InferenceSession("policy.onnx")
+    np.testing.assert_allclose(session.run(["action"], inputs)[0], expected, atol=1e-5, rtol=0)
+    single = session.run(None, {name: rows[:1] for name, rows in inputs.items()})[0]
+    np.testing.assert_allclose(single, expected[:1], atol=1e-5, rtol=0)
+    assert sys.prefix.encode() not in Path("policy.onnx").read_bytes()
+
+
+def run_actor(actor, observations, activation):
+    x = (th.as_tensor(observations).flatten(1) - actor["input_mean"]) * actor["input_scale"]
+    x = x.clamp(-actor["input_clip"], actor["input_clip"]).float()
+    for depth in range(1, (len(actor) - 3) // 2 + 1):
+        x = (activation(x) if depth > 1 else x) @ actor[f"fc{depth}.weight"].T + actor[f"fc{depth}.bias"]
+    return x
+
+
+@pytest.mark.parametrize(
+    ("config", "act"),
+    [
+        (CARTPOLE, lambda actors, x: run_actor(actors[0], x, th.tanh).argmax(1)),
+        (PENDULUM, lambda actors, x: 2 * run_actor(actors[0], x, th.tanh).clamp(-1, 1)),
+        (PONG, lambda actors, x: run_actor(actors[0], x, th.relu)[:, 0] > 0),
+        *(
+            (
+                TENNIS.overlay({"shared_actor": shared}),
+                lambda actors, x: th.stack([run_actor(actors[-i], x[:, i], th.relu).tanh() for i in (0, 1)], 1),
+            )
+            for shared in (True, False)
+        ),
+    ],
+)
+def test_a_state_dict_runs_with_torch_alone(config, act):
+    with load_agent(trained(config)) as agent:
+        inputs, expected = fresh_observations(agent)
+        np.testing.assert_allclose(act(actor_state_dicts(agent), inputs["observation"]), expected, atol=1e-5)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_pipe(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    train(CARTPOLE)
+    lines = capsys.readouterr().err.splitlines(keepends=True)
+    assert re.fullmatch(r"1,000/1,000 steps, score [\d.]+, [\d,]+ steps/s, 00:00 left\n", lines[-1])
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    train(CARTPOLE)
+    assert re.search(r"\r100%\|.*score [\d.]+.* left", sys.stderr.getvalue())
