@@ -12,7 +12,7 @@ from stable_baselines3.common import env_util
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_arena.common.checks import check_count, unknown_name
+from sb3_arena.common.checks import check_choice, check_count, unknown_name
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 
@@ -65,6 +65,15 @@ def _batched_env(env_id: str, n_envs: int, env_kwargs: dict[str, Any]) -> VecEnv
     return env
 
 
+def _unity_env(env_id: str, n_players: int, seed: int, env_kwargs: dict[str, Any]) -> VecEnv:
+    """`unity:PATH` starts a build, and `unity:` waits for the Editor."""
+    from sb3_arena.envs.unity.env import UnityVecEnv
+
+    for name in env_kwargs:
+        check_choice("Unity argument", name, UnityVecEnv.__init__.__kwdefaults__.keys() - {"seed"})  # type: ignore[union-attr]
+    return UnityVecEnv(env_id.removeprefix("unity:") or None, n_players, seed=seed, **env_kwargs)
+
+
 def make_vec_env(
     env_id: str | Callable[..., gym.Env],
     n_envs: int = 1,
@@ -78,8 +87,8 @@ def make_vec_env(
 ) -> VecEnv:
     """Return a monitored VecEnv: our batched one where there is one and the arguments allow it, else SB3's own.
 
-    :param env_id: a Gymnasium id, or a function that makes an env.
-    :param n_envs: the number of slots.
+    :param env_id: a Gymnasium id, `unity:PATH`, or a function that makes an env.
+    :param n_envs: the number of slots or, for Unity, of players.
     :param monitor_dir: folder for a CSV file of the episodes.
     :param wrapper_class: wraps each single env, so it rules out a batched one. So does `vec_env_cls`.
     """
@@ -87,7 +96,12 @@ def make_vec_env(
     env_kwargs, monitor_kwargs = env_kwargs or {}, monitor_kwargs or {}
     env_seed = derive_seed(seed, "env")
     env = None
-    if isinstance(env_id, str) and not (wrapper_class or vec_env_cls or monitor_kwargs):
+    needs_single_envs = wrapper_class or vec_env_cls or monitor_kwargs
+    if isinstance(env_id, str) and env_id.startswith("unity:"):
+        if needs_single_envs:
+            raise ValueError("A Unity scene has no single envs to wrap. Put a VecEnvWrapper around the whole.")
+        env = _unity_env(env_id, n_envs, env_seed, env_kwargs)
+    elif isinstance(env_id, str) and not needs_single_envs:
         env = _batched_env(env_id, n_envs, env_kwargs)
     is_batched = env is not None
     if env is None:
@@ -131,5 +145,5 @@ def resolve_env(env: GymEnv | str | None, batched_slots: int) -> Any:
     """
     if not isinstance(env, str):
         return env
-    batched = _batched_env(env, batched_slots, {})
+    batched = None if env.startswith("unity:") else _batched_env(env, batched_slots, {})
     return make_vec_env(env) if batched is None else EpisodeMonitor(batched)

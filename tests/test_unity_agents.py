@@ -1,0 +1,284 @@
+"""The bookkeeping of agents, on scripted `mlagents_envs` envs."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from mlagents_envs.base_env import ActionSpec, BaseEnv, BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
+
+from sb3_arena import Symmetry
+from sb3_arena.envs import UnityVecEnv
+from sb3_arena.envs.unity import UnityError
+
+
+def decide(agent_id, value=0.0, reward=0.0, team="A", group=0, group_reward=0.0):
+    return {"ends": False, "interrupted": False, **locals()}
+
+
+def end(*args, interrupted=False, **kwargs):
+    return {**decide(*args, **kwargs), "ends": True, "interrupted": interrupted}
+
+
+class Script(BaseEnv):
+    """Gives the next message on each reset or step. Every value that an agent observes is its record's `value`."""
+
+    def __init__(self, *messages, shapes=((1,),), actions=(1, ())):
+        self.messages, self.shapes, self.actions = iter(messages), shapes, ActionSpec(*actions)
+        self.specs, self.sent, self.closed = {}, [], False
+
+    @property
+    def behavior_specs(self):
+        return self.specs
+
+    def reset(self):
+        self.message = next(self.messages)
+        sensors = [ObservationSpec(shape, (0,) * len(shape), 0, "") for shape in self.shapes]
+        for record in self.message:
+            self.specs.setdefault(record["team"], BehaviorSpec(sensors, self.actions))
+
+    step = reset
+
+    def get_steps(self, team):
+        def columns(ends):
+            records = [record for record in self.message if (record["team"], record["ends"]) == (team, ends)]
+            column = {key: np.array([record[key] for record in records]) for key in decide(0)}
+            observations = [np.multiply.outer(column["value"], np.ones(shape)).astype("f") for shape in self.shapes]
+            rest = column["agent_id"].astype(int), column["group"], column["group_reward"].astype("f")
+            return observations, column["reward"].astype("f"), column["interrupted"], *rest
+
+        observations, rewards, _, ids, *groups = columns(False)
+        return DecisionSteps(observations, rewards, ids, None, *groups), TerminalSteps(*columns(True))
+
+    def set_actions(self, team, action):
+        ids = self.get_steps(team)[0].agent_id.tolist()
+        self.actions._validate_action(action, len(ids), team)
+        self.sent.append(dict(zip(ids, np.hstack([action.continuous, action.discrete]).tolist(), strict=True)))
+
+    def set_action_for_agent(self, *args):
+        raise NotImplementedError
+
+    def close(self):
+        self.closed = True
+
+
+def started(*messages, **kwargs):
+    env = UnityVecEnv(Script(*messages), **kwargs)
+    env.reset()
+    return env
+
+
+def step(env):
+    return env.step(np.zeros((env.num_envs, *env.action_space.shape)))
+
+
+def test_actions_and_observations_follow_ids_that_change_order():
+    script = Script([decide(7, 70), decide(3, 30)], [decide(3, 31, 1), decide(7, 71, 2)], [decide(7), decide(3)])
+    env = UnityVecEnv(script)
+    assert env.reset().tolist() == [[30], [70]]
+    observations, rewards, dones, infos = env.step(np.array([[0.25], [0.75]]))
+    assert (observations.tolist(), rewards.tolist(), dones.tolist()) == ([[31], [71]], [1, 2], [False, False])
+    assert infos == [{}, {}]
+    env.step(np.array([[0.25], [0.75]]))
+    assert script.sent == [{3: [0.25], 7: [0.75]}] * 2
+    env.close()
+    assert script.closed
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("next_id", [0, 5])
+def test_an_ending_keeps_its_observation_and_reward(interrupted, apart, next_id):
+    ending, decisions = [end(0, 9, 4, interrupted=interrupted)], [decide(1, 11, 1), decide(next_id, 20, 0.5)]
+    middle = [[], ending, [], decisions] if apart else [ending + decisions]
+    env = started([decide(0), decide(1)], *middle, [decide(1, 12, 1), decide(next_id, 21, 2)], decisions)
+    observations, rewards, dones, infos = step(env)
+    assert (observations.tolist(), rewards.tolist(), dones.tolist()) == ([[20], [11]], [4, 1], [True, False])
+    assert infos == [{"terminal_observation": [9], "TimeLimit.truncated": interrupted}, {}]
+    assert step(env)[1].tolist() == [2.5, 1]  # With what the new episode earned before its first decision.
+    assert step(env)[1].tolist() == [0.5, 1]
+
+
+def test_an_episode_with_no_decision_is_left_out():
+    env = started([decide(0)], [end(0, 1, 5)], [end(0, 2, 100)], [end(8, 2, 100), decide(0, 3)])
+    observations, rewards, _, infos = step(env)
+    assert (observations.item(), rewards.item(), infos[0]["terminal_observation"].item()) == (3, 5, 1)
+
+
+def test_reset_forgets_the_episodes_in_play_and_takes_new_ids():
+    first = [decide(0), decide(1)]
+    env = started(
+        first,
+        [decide(0, 0, 1), decide(1, 0, 1)],
+        [end(0), end(1)],
+        [decide(3, 31, 9), decide(2, 21, 9)],
+        [end(2, 0, 1), end(3, 0, 2), *first],
+        agents_per_match=2,
+    )
+    step(env)
+    assert env.reset().tolist() == [[[21], [31]]]
+    assert step(env)[3][0]["match_score"] == 3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_scenes_lose_and_repeat_nothing(seed):
+    """Courts end at random, in messages of their own or not; agents come in any order and may get new ids."""
+    rng = np.random.default_rng(seed)
+    n_courts, n_steps, as_matches, teams = 4, 25, seed % 2, ["A?team=0", f"A?team={seed // 2 % 2}"]
+    ids, next_id = np.arange(2 * n_courts).reshape(-1, 2), 2 * n_courts
+    values, finals, rewards = rng.integers(99, size=(3, n_steps + 1, n_courts, 2))
+    dones = rng.random((n_steps + 1, n_courts)) < 0.3
+    dones[0] = False
+    messages = []
+    for t in range(n_steps + 1):
+        endings = []
+        for court in np.flatnonzero(dones[t]):
+            endings += [end(ids[court, i], finals[t, court, i], rewards[t, court, i], teams[i]) for i in range(2)]
+        if seed >= 4:
+            for court in sorted(np.flatnonzero(dones[t]), key=lambda court: ids[court, 0]):
+                ids[court], next_id = (next_id, next_id + 1), next_id + 2
+        earned = rewards[t] * ~dones[t, :, None]
+        decisions = [decide(ids[c, i], values[t, c, i], earned[c, i], teams[i]) for c, i in np.ndindex(n_courts, 2)]
+        rng.shuffle(endings), rng.shuffle(decisions)
+        cut = rng.integers(len(endings) + 1)
+        messages += [endings[:cut], endings[cut:] + decisions]
+
+    env = started(*messages, agents_per_match=2 if as_matches else None)
+    seats = np.ravel(env.agent_ids)
+    assert not as_matches or seats.tolist() == list(range(8))
+    for t in range(1, n_steps + 1):
+        observations, slot_rewards, slot_dones, infos = step(env)
+        assert observations.ravel().tolist() == values[t].ravel()[seats].tolist()
+        paid = np.ravel([info["agent_rewards"] for info in infos]) if as_matches else slot_rewards
+        assert paid.tolist() == rewards[t].ravel()[seats].tolist()
+        assert slot_rewards.sum() == rewards[t].sum()
+        ended = dones[t].repeat(2)[seats]
+        assert slot_dones.repeat(1 + as_matches).tolist() == ended.tolist()
+        last_seen = [info["terminal_observation"] for info in infos if "terminal_observation" in info]
+        assert np.ravel(last_seen).tolist() == finals[t].ravel()[seats][ended].tolist()
+
+
+def test_matches_deal_out_teams_and_keep_groups_together():
+    blue = [decide(i, team="S?team=0", group=group) for i, group in [(0, 1), (1, 3), (2, 1), (3, 3)]]
+    red = [decide(i, team="S?team=1", group=group) for i, group in [(4, 2), (5, 4), (6, 2), (7, 4)]]
+    assert started(red + blue, agents_per_match=4).agent_ids == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert started(red + blue, behavior_name="S?team=1").agent_ids == [[4], [6], [5], [7]]
+
+
+@pytest.mark.parametrize(("rule", "score"), [(None, 14), ("max", 8), ("mean", 7)])
+def test_a_match_follows_the_multi_agent_contract(rule, score):
+    four = [decide(i, i) for i in range(4)]
+    env = started(
+        four,
+        [decide(0, 0, 1), decide(1), decide(2), decide(3, 0, 2, group_reward=1)],
+        [end(0, 50, 5, interrupted=True), end(3, 53, 5), *four],
+        matches=[[3, 0], [1, 2]],
+        match_score=rule,
+        symmetry={"agents": [1, 0]},
+    )
+    assert (env.num_envs, env.get_attr("n_agents"), env.symmetry) == (2, [2, 2], {"agents": [1, 0]})
+    assert (env.observation_space, env.action_space) == (spaces.Box(-np.inf, np.inf, (2, 1)), spaces.Box(-1, 1, (2, 1)))
+    _, rewards, _, infos = step(env)
+    assert (rewards.tolist(), infos[0]["agent_rewards"].tolist()) == ([4, 0], [3, 1])
+    observations, _, dones, infos = step(env)
+    assert (observations.ravel().tolist(), dones.tolist()) == ([3, 0, 1, 2], [True, False])
+    assert infos[0]["terminal_observation"].tolist() == [[53], [50]]
+    assert (infos[0]["match_score"], infos[0]["TimeLimit.truncated"]) == (score, False)
+
+
+def test_several_sensors_and_pictures():
+    env = UnityVecEnv(Script([decide(0, 1)], shapes=[(2,), (3, 4)]))
+    assert env.reset().tolist() == [[1] * 14]
+    for shape in (8, 9, 3), (3, 8, 9):
+        env = UnityVecEnv(Script([decide(0, 0.2)], [end(0, 1), decide(0)], shapes=[(2,), shape]))
+        observation = env.reset()
+        assert env.observation_space["picture_0"] == spaces.Box(0, 255, (3, 8, 9), np.uint8)
+        assert (observation["picture_0"] == 51).all() and observation["vector"].shape == (1, 2)
+        last_seen = step(env)[3][0]["terminal_observation"]
+        assert last_seen in env.observation_space and (last_seen["picture_0"] == 255).all()
+    with pytest.raises(UnityError, match="uint8_pictures=False"):
+        UnityVecEnv(Script([decide(0, 7)], shapes=[(8, 9, 3)])).reset()
+    assert (UnityVecEnv(Script([decide(0, 7)], shapes=[(8, 9, 3)]), uint8_pictures=False).reset() == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("actuators", "match", "space", "action", "sent"),
+    [
+        ((0, (3,)), None, spaces.Discrete(3), [2], [2]),
+        ((0, (3, 2)), None, spaces.MultiDiscrete([3, 2]), [[2, 1]], [2, 1]),
+        ((1, (2, 2)), None, spaces.Box(-1, 1, (5,)), [[0.5, 0, 1, 0, -1]], [0.5, 1, 0]),
+        ((0, (3,)), 1, spaces.Box(-1, 1, (1, 3)), [[[-1, 0.1, 0]]], [1]),
+    ],
+)
+def test_kinds_of_action(actuators, match, space, action, sent):
+    script = Script([decide(0)], [decide(0)], actions=actuators)
+    env = UnityVecEnv(script, agents_per_match=match)
+    env.reset()
+    with pytest.raises((ValueError, FloatingPointError)):
+        env.step(np.array(action) * (np.nan if isinstance(space, spaces.Box) else 2))
+    with pytest.raises(ValueError, match="shape"):
+        env.step(np.array([action]))
+    env.step(np.array(action))
+    assert (env.action_space, script.sent) == (space, [{0: sent}])
+
+
+TWO, FOUR = [decide(0), decide(1)], [decide(i) for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "kwargs", "complaint"),
+    [
+        ([TWO, [decide(0)]], {}, r"ids \[1\] did not ask"),
+        ([TWO, [end(1), decide(0)]], {}, r"ids \[1\] did not ask"),
+        ([TWO, [*TWO, decide(2)]], {}, r"ids \[2\] joined"),
+        ([TWO, [decide(0), decide(2)]], {}, r"ids \[1\] did not ask for a decision and ids \[2\] joined"),
+        ([TWO, [*TWO, decide(0)]], {}, "two decisions"),
+        ([[decide(0, team="A?team=0")], [decide(1, team="A?team=1")]], {}, "take turns"),
+        ([TWO, [*TWO, decide(2, team="B")]], {}, "several behaviours: A, B"),
+        ([FOUR, [end(0), end(2), *FOUR]], {"agents_per_match": 2}, r"\[0, 1\] ended for only.*\[0, 2\].*`matches`"),
+        (
+            [FOUR, [*map(end, range(4)), *map(decide, range(4, 8))]],
+            {"matches": [[0, 2], [1, 3]]},
+            "who belongs together",
+        ),
+        ([TWO, *[[]] * 100_000], {"timeout": 0.02}, "no decision in 0.02 s"),
+    ],
+)
+def test_scenes_that_a_vec_env_cannot_express(messages, kwargs, complaint):
+    env = started(*messages, **kwargs)
+    with pytest.raises(UnityError, match=complaint):
+        step(env)
+    with pytest.raises(UnityError, match="reset"):
+        step(env)
+
+
+def test_other_behaviours_run_on_in_between():
+    env = started(
+        [decide(5, team="Coach")], TWO, [decide(5, 0, 9, "Coach")], [decide(0, 1), decide(1, 2)], behavior_name="A"
+    )
+    observations, rewards, *_ = step(env)
+    assert (observations.tolist(), rewards.tolist()) == ([[1], [2]], [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "complaint"),
+    [
+        ({"behavior_name": "Strikr"}, "Did you mean 'Striker'"),
+        ({"agents_per_match": 3}, "equal matches of 3"),
+        ({"agents_per_match": 0}, "agents_per_match must be"),
+        ({"matches": [[0, 1], [2, 9]]}, r"Their ids are .*\[0, 1, 2, 3\]"),
+        ({"matches": [0, 1]}, "such as"),
+        ({"matches": [[0], [1, 2]]}, "must have 1 agents"),
+        ({"agents_per_match": 2, "symmetry": Symmetry(agents=(0, 2, 1))}, "this env needs 2"),
+        ({"agents_per_match": 2, "match_score": "best"}, "match_score"),
+        ({"match_score": "max"}, "set agents_per_match"),
+        ({"n_players": 2}, "n_players does not apply"),
+        ({"n_players": 256}, "at most 64"),
+        ({"time_scale": 5}, "time_scale does not apply"),
+        ({"environment_parameters": {"mass": 1}}, "your own EnvironmentParametersChannel"),
+        ({"environment_parameters": {"mass": "heavy"}}, "mass must be"),
+    ],
+)
+def test_bad_arguments_leave_the_users_env_open(kwargs, complaint):
+    script = Script(*[[decide(i, team="Striker?team=0") for i in range(4)]] * 101)
+    with pytest.raises(ValueError, match=complaint):
+        UnityVecEnv(script, **kwargs)
+    assert not script.closed
