@@ -9,6 +9,7 @@ from benchmarks.harness import write_section
 BENCHMARKS = [
     "cem.solving",
     "cem.throughput",
+    "commands.speed",
 ]
 
 if __name__ == "__main__":
