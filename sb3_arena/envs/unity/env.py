@@ -1,8 +1,8 @@
 """A Unity scene as a VecEnv."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -118,11 +118,14 @@ class UnityVecEnv(VecEnv):
         self.set_environment_parameters(environment_parameters or {})
         symmetries = as_symmetries(symmetry)
 
-        with self._stopping_on_failure():
+        try:
             self._stage: Stage = self._launch(seed)
             self._layout = Layout(self._stage.behavior, (match_size,) if match_size else (), uint8_pictures)
             for each in symmetries:
                 each.check_spaces(self._layout.observation_space, self._layout.action_space)
+        except BaseException as error:
+            self._abandon(error)
+            raise
         self.symmetry = symmetry
         if match_size == 2 and self._scenes[0].behaviors == _UDACITY_TENNIS:  # Declare what our simulator does.
             self.symmetry = Symmetry(agents=(1, 0)) if symmetry is None else symmetry
@@ -134,6 +137,7 @@ class UnityVecEnv(VecEnv):
         super().__init__(n_slots, self._layout.observation_space, self._layout.action_space)
         self._actions_shape = (n_slots, *(self.action_space.shape or ()))
         self._totals = np.zeros((n_slots, self._match_size))
+        self._ones = np.ones(self._match_size, np.float32)
 
     @property
     def agent_ids(self) -> list[list[int]]:
@@ -185,7 +189,7 @@ class UnityVecEnv(VecEnv):
             raise ValueError("Unity takes no reset options. Use set_environment_parameters().")
         seed = self._seeds[0] if self._executable else None
         self._reset_seeds()
-        with self._stopping_on_failure():
+        try:
             if not self._scenes or (seed is not None and not (self._is_fresh and seed == self._launch_seed)):
                 self._stop()
                 stage = self._launch(seed)
@@ -199,6 +203,9 @@ class UnityVecEnv(VecEnv):
             self._is_fresh = False
             self._totals[:] = 0
             return self._observe()
+        except BaseException as error:
+            self._abandon(error)
+            raise
 
     def step_async(self, actions: np.ndarray) -> None:
         if not self._parts or self._stage.awaits_report:
@@ -206,26 +213,32 @@ class UnityVecEnv(VecEnv):
         actions = np.asarray(actions)
         if actions.shape != self._actions_shape:
             raise ValueError(f"Expected actions of shape {self._actions_shape}, not {actions.shape}.")
-        continuous, discrete = self._layout.split_actions(actions)
-        with self._stopping_on_failure():
-            self._stage.send_actions(continuous, discrete)
+        actions = self._layout.agent_actions(actions)
+        try:
+            self._stage.send_actions(actions)
+        except BaseException as error:
+            self._abandon(error)
+            raise
 
     def step_wait(self) -> VecEnvStepReturn:
-        with self._stopping_on_failure():
+        try:
             rewards, endings = self._stage.finish_step()
             previous_parts, observations = self._parts, self._observe()
             infos: list[dict[str, Any]]
             if self._score:
                 agent_rewards = rewards.reshape(self._totals.shape)
                 self._totals += agent_rewards
-                infos = [{"agent_rewards": row} for row in agent_rewards]
-                rewards = np.add.reduce(agent_rewards, axis=1)
+                infos = [{"agent_rewards": agent_rewards[slot]} for slot in range(self.num_envs)]
+                rewards = agent_rewards.dot(self._ones)  # Cheaper than sum().
             else:
                 infos = [{} for _ in range(self.num_envs)]
             dones = np.zeros(self.num_envs, bool)
             if endings:
                 self._report_endings(endings, previous_parts, dones, infos)
             return observations, rewards, dones, infos
+        except BaseException as error:
+            self._abandon(error)
+            raise
 
     def _report_endings(
         self, endings: dict[int, Ending], previous_parts: list[np.ndarray], dones: np.ndarray, infos: list[dict]
@@ -233,10 +246,10 @@ class UnityVecEnv(VecEnv):
         seats = sorted(endings)
         slots = [seat // self._match_size for seat in seats[:: self._match_size]]
         ended = [endings[seat] for seat in seats]
-        if ended[0].readings is None:  # API-4 never shows the final state. These episodes count as terminated.
+        if not ended[0].readings:  # API-4 never shows the final state. These episodes count as terminated.
             final_parts = [part[slots] for part in previous_parts]
         else:
-            sensors = zip(*(ending.readings or () for ending in ended), strict=True)
+            sensors = zip(*(ending.readings for ending in ended), strict=True)
             final_parts = self._layout.observe([np.array(sensor) for sensor in sensors])
         for row, slot in enumerate(slots):
             dones[slot] = True
@@ -260,16 +273,11 @@ class UnityVecEnv(VecEnv):
         allowed = ~np.concatenate([seating.forbidden(n_choices) for seating in self._stage.seatings])
         return allowed.reshape(self.num_envs, self._match_size, n_choices) if self._score else allowed
 
-    @contextmanager
-    def _stopping_on_failure(self) -> Iterator[None]:
+    def _abandon(self, error: BaseException) -> None:
         """Half a step cannot be taken back, so the players go. `reset()` starts new ones."""
-        try:
-            yield
-        except BaseException as error:
-            self._stop()
-            if isinstance(error, KeyboardInterrupt) and self._executable:
-                error.add_note("Interrupted while waiting for Unity, which has been shut down. reset() restarts it.")
-            raise
+        self._stop()
+        if isinstance(error, KeyboardInterrupt) and self._executable:
+            error.add_note("Interrupted while waiting for Unity, which has been shut down. reset() restarts it.")
 
     def _stop(self) -> None:
         scenes, self._scenes, self._parts = self._scenes, [], []

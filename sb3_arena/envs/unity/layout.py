@@ -48,10 +48,10 @@ class Layout:
 
     def observe(self, readings: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One array for each sensor, with a row for each agent -> one for each of `keys`, with a row for each slot."""
+        if not self._pictures and len(readings) == 1:
+            return [readings[0].reshape(self._shapes[0])]
         parts = [self._picture(readings[sensor]) for sensor in self._pictures]
-        if len(self._vectors) == 1:
-            parts.append(readings[self._vectors[0]])
-        elif self._vectors:
+        if self._vectors:
             parts.append(np.hstack([readings[sensor].reshape(len(readings[0]), -1) for sensor in self._vectors]))
         return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
@@ -65,20 +65,19 @@ class Layout:
             )
         return np.rint(values * 255).astype(np.uint8)
 
-    def split_actions(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A row for each slot -> continuous and discrete actions, with a row for each agent."""
+    def agent_actions(self, actions: np.ndarray) -> np.ndarray:
+        """A row for each slot -> a row for each agent: the continuous values, then the discrete choices."""
         _, n_continuous, branches = self.behavior
         if not self._is_box:
             choices = actions.reshape(len(actions), -1)
             if not ((choices >= 0) & (choices < branches) & (choices % 1 == 0)).all():
                 raise ValueError(f"Actions must lie in {self.action_space}, not {actions.tolist()}.")
-            return np.empty((len(choices), 0), np.float32), choices.astype(np.int32)
-        values = actions.reshape(-1, actions.shape[-1]).astype(np.float32, copy=False)
+            return choices
+        values = actions.reshape(-1, actions.shape[-1]) if self._match_shape else actions
+        # One call, where np.isfinite(...).all() is several: with few agents, calls are the whole cost.
         if not math.isfinite(np.vdot(values, values)):
             raise FloatingPointError("NaN or infinity in the actions given to Unity. Check the policy's weights.")
-        choices = np.empty((len(values), len(branches)), np.int32)
-        start = n_continuous
-        for branch, size in enumerate(branches):
-            choices[:, branch] = values[:, start : start + size].argmax(axis=1)
-            start += size
-        return values[:, :n_continuous], choices
+        if branches:
+            continuous, *scores = np.split(values, np.cumsum([n_continuous, *branches[:-1]]), axis=1)
+            values = np.column_stack([continuous, *(branch.argmax(axis=1) for branch in scores)])
+        return values

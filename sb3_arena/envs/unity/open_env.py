@@ -24,10 +24,9 @@ class OpenScene(Scene):
         self.env.reset()
 
     def send_actions(self, actions: Actions) -> None:
-        for name, (continuous, discrete) in actions.items():
-            action = ActionTuple(discrete=discrete) if discrete.size else ActionTuple(continuous)
-            if discrete.size and continuous.size:
-                action.add_continuous(continuous)
+        for name, rows in actions.items():
+            _, n_continuous, branches = self.behaviors[name]
+            action = ActionTuple(rows[:, :n_continuous], rows[:, n_continuous:]) if branches else ActionTuple(rows)
             self.env.set_actions(name, action)
         self.env.step()
 
@@ -52,9 +51,9 @@ class OpenScene(Scene):
         self.behaviors[name] = Behavior(shapes, actuators.continuous_size, tuple(actuators.discrete_branches))
 
     def _batch(self, name: str, steps: Any, interrupted: Any, forbidden: np.ndarray | None) -> Batch:
-        observations = list(steps.obs)
-        for sensor in self._channels_last[name]:
-            observations[sensor] = observations[sensor].transpose(0, 3, 1, 2)
+        observations = steps.obs
+        if last := self._channels_last[name]:
+            observations = [part.transpose(0, 3, 1, 2) if i in last else part for i, part in enumerate(observations)]
         rewards = steps.reward + steps.group_reward
         return Batch(steps.agent_id.tolist(), observations, rewards, steps.group_id, interrupted, forbidden)
 

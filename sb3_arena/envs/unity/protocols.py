@@ -3,6 +3,7 @@
 Import this after `import_mlagents()`.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -47,7 +48,7 @@ def connect(player: Player, seed: int, time_scale: float) -> Scene:
 
 
 def _stack(rows: Sequence[Sequence[float]], shape: tuple[int, ...], source: str) -> np.ndarray:
-    size = int(np.prod(shape)) if len(shape) > 1 else shape[0]
+    size = math.prod(shape)
     if (sizes := set(map(len, rows))) != {size}:
         raise UnityError(f"Expected {size} values in each of {source}, not {sorted(sizes)}. Give all agents one size.")
     values = np.fromiter(chain.from_iterable(rows), np.float32, len(rows) * size)
@@ -97,13 +98,11 @@ class CurrentScene(Scene):
         by_behavior = message.unity_input.rl_input.agent_actions
         for name, batch in self._waiting.items():
             add = by_behavior[name].value.add
-            for continuous, discrete in _action_rows(actions.get(name), self.behaviors[name], len(batch.ids)):
+            n_continuous = self.behaviors[name].n_continuous
+            for row in _action_rows(actions.get(name), self.behaviors[name], len(batch.ids)):
                 # Before API 1.3 there was only the first field.
-                add(
-                    vector_actions_deprecated=continuous + discrete,
-                    continuous_actions=continuous,
-                    discrete_actions=discrete,
-                )
+                choices = map(int, row[n_continuous:])
+                add(vector_actions_deprecated=row, continuous_actions=row[:n_continuous], discrete_actions=choices)
         self._send(message)
 
     def _send(self, message: Any) -> None:
@@ -196,8 +195,8 @@ class Api4Scene(Scene):
         message.unity_input.step.SetInParent()
         for name, batch in self._waiting.items():
             add = message.unity_input.step.brains.add(key=name).value.actions.add
-            for continuous, discrete in _action_rows(actions.get(name), self.behaviors[name], len(batch.ids)):
-                add(values=continuous + discrete)
+            for row in _action_rows(actions.get(name), self.behaviors[name], len(batch.ids)):
+                add(values=row)
         self.player.send(message)
 
     def receive(self) -> Report:
@@ -224,7 +223,7 @@ class Api4Scene(Scene):
             if ended := [row for row, agent in enumerate(agents) if agent.done or step.global_done]:
                 # Never `interrupted`: with no final observation there is nothing to bootstrap from.
                 ended_ids = [ids[row] for row in ended]
-                report.endings[name] = Batch(ended_ids, None, rewards[ended], [0] * len(ended), [False] * len(ended))
+                report.endings[name] = Batch(ended_ids, [], rewards[ended], [0] * len(ended), [False] * len(ended))
                 rewards[ended] = 0
             observations = [
                 np.stack([_picture(agent.pictures[sensor], shape) for agent in agents])
@@ -253,9 +252,7 @@ class Api4Scene(Scene):
         self.player.close()
 
 
-def _action_rows(
-    actions: tuple[np.ndarray, np.ndarray] | None, behavior: Behavior, n_agents: int
-) -> Sequence[tuple[list[float], list[int]]]:
-    if actions is None:
-        return [([0.0] * behavior.n_continuous, [0] * len(behavior.branches))] * n_agents
-    return list(zip(actions[0].tolist(), actions[1].tolist(), strict=True))
+def _action_rows(actions: np.ndarray | None, behavior: Behavior, n_agents: int) -> list[list[float]]:
+    return (
+        [[0.0] * (behavior.n_continuous + len(behavior.branches))] * n_agents if actions is None else actions.tolist()
+    )

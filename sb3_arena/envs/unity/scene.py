@@ -20,8 +20,8 @@ class Batch(NamedTuple):
     """Those agents of one behaviour that ask for a decision, or those whose episode is over."""
 
     ids: list[int]
-    #: One float32 array for each sensor. None for an ending that comes without its observation.
-    observations: list[np.ndarray] | None
+    #: One float32 array for each sensor. Empty for endings that come without their observation.
+    observations: list[np.ndarray]
     rewards: np.ndarray
     groups: Sequence[int]
     interrupted: Sequence[bool] = ()
@@ -36,8 +36,8 @@ class Report(NamedTuple):
     endings: dict[str, Batch]
 
 
-#: Continuous and discrete actions by behaviour name, in the order of the last decisions.
-Actions = Mapping[str, tuple[np.ndarray, np.ndarray]]
+#: By behaviour name, a row for each of the last decisions: the continuous values, then the discrete choices.
+Actions = Mapping[str, np.ndarray]
 
 
 class Scene(ABC):

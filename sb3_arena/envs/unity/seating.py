@@ -28,8 +28,8 @@ class Agent(NamedTuple):
 class Ending(NamedTuple):
     reward: float
     interrupted: bool
-    #: One row for each sensor, or None if the scene does not tell.
-    readings: list[np.ndarray] | None
+    #: One row for each sensor. Empty if the scene does not tell.
+    readings: list[np.ndarray]
 
 
 class Seating:
@@ -62,7 +62,7 @@ class Seating:
                 seat = self._seats.get((team, agent_id))
                 # Any other ending is that of an episode with no decision in it, which no transition can hold.
                 if seat is not None and seat not in self.endings:
-                    readings = batch.observations and [sensor[row] for sensor in batch.observations]
+                    readings = [sensor[row] for sensor in batch.observations]
                     self.endings[seat] = Ending(batch.rewards[row], bool(batch.interrupted[row]), readings)
         if not self._read_decisions(report, self.endings):
             return False
@@ -162,15 +162,13 @@ class Seating:
                     "slot by leaving out agents_per_match."
                 )
 
-    def _by_seat(self, arrays: list[np.ndarray]) -> np.ndarray:
-        return (arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).take(self._row_of_seat, axis=0)
+    def _by_seat(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Each team's rows -> a new array with a row for each seat."""
+        return (arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).take(self._row_of_seat, 0)
 
     def readings(self) -> list[np.ndarray]:
         """What the waiting agents observe: a new array for each sensor."""
-        if len(self._batches) == 1:
-            return [sensor.take(self._row_of_seat, axis=0) for sensor in self._batches[0].observations or ()]
-        sensors = zip(*(batch.observations or () for batch in self._batches), strict=True)
-        return [self._by_seat(list(sensor)) for sensor in sensors]
+        return list(map(self._by_seat, zip(*[batch.observations for batch in self._batches], strict=True)))
 
     def forbidden(self, n_choices: int) -> np.ndarray:
         return self._by_seat(
@@ -195,11 +193,9 @@ class Seating:
         self._early_rewards = early_rewards
         return rewards, endings
 
-    def by_team(self, continuous: np.ndarray, discrete: np.ndarray) -> Actions:
-        return {
-            team: (continuous.take(seats, axis=0), discrete.take(seats, axis=0))
-            for team, seats in self._team_seats.items()
-        }
+    def by_team(self, actions: np.ndarray) -> Actions:
+        """A row for each seat -> each team's rows, in the order of its decisions."""
+        return {team: actions.take(seats, 0) for team, seats in self._team_seats.items()}
 
 
 def _some(ids: list[int]) -> str:

@@ -74,10 +74,10 @@ class Stage:
             scene.send_reset()
         self._collect(Seating.start)
 
-    def send_actions(self, continuous: np.ndarray, discrete: np.ndarray) -> None:
+    def send_actions(self, actions: np.ndarray) -> None:
         start = 0
         for scene, seating in self._players:
-            scene.send_actions(seating.by_team(continuous[start:], discrete[start:]))
+            scene.send_actions(seating.by_team(actions[start:]))
             start += len(seating.agents)
         self.awaits_report = True
 
