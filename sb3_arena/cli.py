@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -188,6 +189,10 @@ def _is_refusal(error: BaseException) -> bool:
     return is_ours and isinstance(error, ValueError | RuntimeError | ImportError | FloatingPointError)
 
 
+def _report(command: str, kind: str, message: object) -> None:
+    print(f"sb3-arena {command}: {kind}:", re.sub(r"\s*\n\s*", " ", str(message)), file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args = parser.parse_args(argv)
@@ -197,12 +202,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # A user's own envs and wrappers, as under `python -m`.
     try:
-        return args.run_command(args) or 0
+        with warnings.catch_warnings():
+            if not args.traceback:
+                warnings.showwarning = lambda message, *_, **__: _report(args.command, "warning", message)
+            return args.run_command(args) or 0
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
         if args.traceback or not _is_refusal(error):
             raise
-        print(f"sb3-arena {args.command}: error:", re.sub(r"\s*\n\s*", " ", str(error)), file=sys.stderr)
+        _report(args.command, "error", error)
         return 1

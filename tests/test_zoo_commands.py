@@ -185,6 +185,16 @@ def test_continuing_from_a_model_keeps_its_counter(cli, command):
     assert (run.path.name, load_agent(run.path).model.num_timesteps) == ("CartPole-v1_2", 256)
 
 
+@pytest.mark.parametrize(
+    ("algo", "n_envs", "kept"), [("maddpg", 2, 80), ("maddpg", 1, 80), ("sac", 2, 80), ("sac", 1, 40)]
+)
+def test_continuing_from_a_model_keeps_its_replay(algo, n_envs, kept):
+    config = Config(algo, "sb3_arena/Tennis-v0", {"n_timesteps": 40, "n_envs": 2, "buffer_size": 200})
+    first = train(config, eval_freq=-1, verbose=0).folder
+    buffer = train(config.overlay({"n_envs": n_envs}), trained_agent=first, eval_freq=-1, verbose=0).model.replay_buffer
+    assert (buffer.n_added if algo == "maddpg" else buffer.size() * n_envs) == kept
+
+
 def test_training_stops_at_the_target_score(cli):
     assert "Reached the target of 400" in cli(f"{CEM_RUN} -n 1e6 --target-score 400 --eval-freq 2000").out
     assert load_agent(RUN).model.num_timesteps < 50_000
@@ -224,6 +234,15 @@ def test_evaluation_does_not_favour_short_episodes():
 def test_evaluation_cuts_endless_episodes():
     result = evaluate(Idle(), counters(-1, 6), 4, max_episode_steps=6)
     assert (result.scores.tolist(), result.n_cut) == ([6, 6, 6, 6], 2)
+
+
+def test_atari_is_scored_on_whole_fresh_games_and_not_on_lives():
+    values = {"n_envs": 2, "env_wrapper": ["EpisodicLifeEnv", "FireResetEnv"], "env_kwargs": {"obs_type": "ram"}}
+    with Experiment(Config("cem", "ALE/Breakout-v5", values)) as experiment:
+        experiment.build()
+        first, again = experiment.evaluate(2), experiment.evaluate(2)
+    assert first.lengths.tolist() == again.lengths.tolist()
+    assert first.lengths.min() > 100  # A life lasts about 25 steps, and a game has five.
 
 
 def test_evaluation_has_its_own_episodes_and_repeats_them():

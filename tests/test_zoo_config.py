@@ -119,6 +119,7 @@ def test_a_broken_file_gets_one_line_with_the_cause(load, text, message):
         ("ppo", {"gamma": 1.5}, "at most 1"),
         ("ppo", {"n_envs": 0}, "at least 1"),
         ("ppo", {"n_envs": True}, "whole number"),
+        ("ppo", {"policy": None}, "policy must be text, got nothing"),
         ("ppo", {"seed": 1}, "--seed"),
         ("ppo", {"noise_type": "normal"}, "Unknown ppo key"),
         ("td3", {"noise_type": "normal"}, "needs noise_std"),

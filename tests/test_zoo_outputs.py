@@ -107,12 +107,18 @@ def test_monitor_files_of_several_slots_are_merged_by_time():
 
 def test_plot_averages_seeds_and_names_what_differs(cli):
     pytest.importorskip("matplotlib")
-    for config, seed in (CARTPOLE, 0), (CARTPOLE, 1), (CARTPOLE.overlay({"pop_size": 8}), 0), (PENDULUM, 0):
+    for config, seed in (
+        (CARTPOLE, 0),
+        (CARTPOLE, 1),
+        (CARTPOLE, 1),
+        (CARTPOLE.overlay({"pop_size": 8}), 0),
+        (PENDULUM, 0),
+    ):
         trained(config, seed)
     runs = runs_under("logs")
-    assert [len(seeds) for seeds in group_seeds(runs[:3]).values()] == [2, 1]
+    assert [len(seeds) for seeds in group_seeds(runs[:4]).values()] == [2, 1]
     cartpole, pendulum = plot(runs, "curves.svg", x_axis="episodes").axes
-    assert [text.get_text() for text in cartpole.get_legend().texts] == ["cem pop_size=6 (2 runs)", "cem pop_size=8"]
+    assert [text.get_text() for text in cartpole.get_legend().texts] == ["cem pop_size=6 (2 seeds)", "cem pop_size=8"]
     assert pendulum.lines[0].get_xdata()[-1] == 50
     cli("plot logs/cem -e Pendulum-v1 -x time -y length -o time.png")
     assert Path("time.png").read_bytes().startswith(b"\x89PNG")

@@ -161,9 +161,12 @@ def test_ctrl_c_that_also_ends_the_env_workers_leaves_a_checkpoint():
 
 def test_an_env_with_no_state_carries_on_from_new_episodes():
     config = Config("dqn", "FrozenLake-v1", {"n_timesteps": 100, "buffer_size": 1000, "learning_starts": 500})
-    run = train(config, seed=0, verbose=0).folder
+    first = train(config, seed=0, verbose=0)
+    run, stored = first.folder, first.model.replay_buffer.next_observations[:100]
     before = read_episodes(run)["steps"].tolist()
-    assert resume(run, 200).model.replay_buffer.size() == 200
+    buffer = resume(run, 200).model.replay_buffer
+    assert (buffer.size(), len(buffer.rewards)) == (200, 1000)
+    assert stored.any() and (buffer.next_observations[:100] == stored).all()
     after = read_episodes(run)["steps"].tolist()
     assert after[: len(before)] == before
     assert 100 < after[len(before)] <= 200

@@ -6,16 +6,21 @@ from typing import Any
 
 from sb3_arena.zoo.classes import import_packages
 from sb3_arena.zoo.config import Config, load_config
-from sb3_arena.zoo.env_ids import ADAPTERS, is_unity
+from sb3_arena.zoo.env_ids import ADAPTERS, folder_name, is_unity
 from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.run_folder import RunFolder
+
+
+def _is_other_env(env_id: str | None, arguments: dict[str, Any]) -> bool:
+    """A Unity build that has moved is still the same env."""
+    return env_id is not None and folder_name(env_id) != folder_name(arguments["env"])
 
 
 def read_config(run: RunFolder, env_id: str | None = None, env_kwargs: Mapping[str, Any] | None = None) -> Config:
     """The run's config. On another env, ``env_kwargs`` are those that the default config has for that env."""
     arguments = run.read_arguments()
     import_packages(arguments.get("gym_packages") or [])
-    moved = env_id not in (None, arguments["env"])
+    moved = _is_other_env(env_id, arguments)
     kept = arguments.get("env_kwargs") or {}  # rl_zoo3 keeps those of the command line here
     if env_id and moved:
         kept = load_config(arguments["algo"], env_id).values.get("env_kwargs") or {}
@@ -46,7 +51,7 @@ def load_agent(
         raise ValueError(f"There is no model file {path}.")
     run = RunFolder.open(path.parent if path.is_file() else path)
     arguments = run.read_arguments()
-    if env_id in (None, arguments["env"]):
+    if not _is_other_env(env_id, arguments):
         env_kwargs = {**(arguments.get("eval_env_kwargs") or {}), **(env_kwargs or {})}
     if watching and (played := env_id or arguments["env"]).partition(":")[0] in ADAPTERS:
         env_kwargs = {"render_mode": watching if is_unity(played) else "rgb_array", **(env_kwargs or {})}

@@ -6,13 +6,17 @@ replay_buffer   in a checkpoint of an off-policy algorithm
 The algorithm's own ``load`` ignores both.
 """
 
+import copy
 import io
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.archive import read_archive, write_archive
@@ -39,10 +43,31 @@ def write_agent(path: Path, model: Any, state: dict[str, Any], with_replay: bool
             archive.writestr(name, members.read(name))
         archive.writestr(_STATE, saved_state.getvalue())
         if with_replay and getattr(model, "replay_buffer", None) is not None:
-            if not isinstance(model, ArenaAlgorithm):  # SB3 stores the whole buffer, unused rows and all.
-                archive.compression, archive.compresslevel = zipfile.ZIP_DEFLATED, 1
             with io.BufferedWriter(archive.open(_REPLAY, "w", force_zip64=True)) as member:
-                model.save_replay_buffer(member)
+                if isinstance(model.replay_buffer, BaseBuffer) and not isinstance(model, ArenaAlgorithm):
+                    pickle.dump(_filled_rows(model.replay_buffer), member, pickle.HIGHEST_PROTOCOL)
+                else:
+                    model.save_replay_buffer(member)
+
+
+def _filled_rows(buffer: Any) -> Any:
+    """A copy of one of SB3's buffers without its unused rows, which SB3 would store too."""
+    short = copy.copy(buffer)
+    short.shortened = [
+        name
+        for name, value in vars(buffer).items()
+        if not buffer.full and isinstance(value, np.ndarray) and value.shape[:2] == (buffer.buffer_size, buffer.n_envs)
+    ]
+    for name in short.shortened:
+        setattr(short, name, getattr(buffer, name)[: buffer.pos + 1])
+    return short
+
+
+def _restore_unused_rows(buffer: Any) -> None:
+    for name in vars(buffer).pop("shortened", ()):
+        rows = getattr(buffer, name)
+        setattr(buffer, name, np.zeros((buffer.buffer_size, *rows.shape[1:]), rows.dtype))
+        getattr(buffer, name)[: len(rows)] = rows
 
 
 def _open(path: Path) -> zipfile.ZipFile:
@@ -70,4 +95,5 @@ def read_replay(path: Path, model: Any) -> bool:
             return False
         with io.BufferedReader(archive.open(_REPLAY)) as member:  # type: ignore[type-var]
             model.load_replay_buffer(member)
+    _restore_unused_rows(model.replay_buffer)
     return True

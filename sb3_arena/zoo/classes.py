@@ -71,4 +71,5 @@ def resolve_class(key: str, name: object) -> type:
         if found is not None and dot:
             raise ValueError(f"{key} must name a subclass of {base_name}, and {name} is not one.")
     valid = [path + dot + other for module in modules for other, found in vars(module).items() if fits(found)]
-    raise unknown_name(key, name, valid)
+    lazy = [path + dot + other for module in modules for other in getattr(module, "__all__", ())]
+    raise unknown_name(key, name, valid or lazy) if valid or lazy else ValueError(f"{path} has no {base_name} class.")

@@ -1,6 +1,7 @@
 """What each command does with its flags. Heavy modules are imported inside the command that needs them."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -95,6 +96,8 @@ def evaluate(args: Namespace) -> None:
 def enjoy(args: Namespace) -> None:
     from sb3_arena.zoo.enjoy import enjoy
 
+    if args.output:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or envs that draw with pygame look for a screen.
     watching = None if args.no_render else "rgb_array" if args.output else "human"
     _, agent = _open_agent(args, seed=args.seed, device=args.device, watching=watching)
     with agent:

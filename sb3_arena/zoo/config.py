@@ -73,10 +73,8 @@ class Config:
         self.frame_stack: int | None = self.values.get("frame_stack")
         self._check_ranges()
 
-        name = self.values["policy"] = convert("policy", self.values.get("policy"), str | None)
-        if name is None:
-            del self.values["policy"]
-        elif "." not in name:
+        name = convert("policy", self.values["policy"], str) if "policy" in self.values else None
+        if name is not None and "." not in name:
             check_choice("policy", name, self.algorithm.policy_aliases)
         #: An alias, a class, or None to pick one that suits the observations.
         self.policy: Any = resolve_class("policy", name) if name and "." in name else name

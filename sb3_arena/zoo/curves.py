@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,23 +88,26 @@ def mean_and_interval(curves: list[Curve]) -> tuple[Curve, np.ndarray]:
 
 
 def group_seeds(runs: list[RunFolder]) -> dict[str, list[RunFolder]]:
-    """Runs that differ only in seed and budget, under a label that says what sets them apart from the others."""
-    groups: dict[str, tuple[str, dict[str, Any], list[RunFolder]]] = {}
+    """Runs that differ only in seed and budget, under a label that says what sets them apart from the others.
+
+    A seed that was run twice is no second sample, so only its last run counts.
+    """
+    groups: dict[str, tuple[str, dict[str, Any], dict[int, RunFolder]]] = {}
     for run in runs:
-        algo, settings = run.read_arguments()["algo"], _flat(read_yaml(run.settings / "config.yml"))
+        arguments, settings = run.read_arguments(), _flat(read_yaml(run.settings / "config.yml"))
         settings.pop("n_timesteps", None)
         # Separate log folders are how people keep versions of their code or env apart.
-        settings["folder"] = str(run.path.resolve().parent.parent)
-        groups.setdefault(repr((algo, sorted(settings.items()))), (algo, settings, []))[2].append(run)
+        settings["folder"] = os.path.relpath(run.path.resolve().parent.parent)
+        if arguments.get("trained_agent"):
+            settings["from"] = arguments["trained_agent"]
+        key = repr((arguments["algo"], sorted(settings.items())))
+        groups.setdefault(key, (arguments["algo"], settings, {}))[2][arguments.get("seed", 0)] = run
     labelled = {}
-    for algo, settings, members in groups.values():
+    for algo, settings, by_seed in groups.values():
         rivals = [other for other_algo, other, _ in groups.values() if other_algo == algo]
-        keys = {key for rival in rivals for key in (*rival, *settings) if rival.get(key) != settings.get(key)}
-        shown = {**settings, "folder": members[0].path.parent.parent.name}
-        label = " ".join([algo, *(f"{key}={shown[key]}" for key in sorted(keys) if key in shown)])
-        if label in labelled or len(label) > 70:
-            label = str(members[0].path)
-        labelled[label] = members
+        keys = [key for key in settings if any(rival.get(key) != settings[key] for rival in rivals)]
+        label, members = " ".join([algo, *(f"{key}={settings[key]}" for key in keys)]), list(by_seed.values())
+        labelled[str(members[0].path) if label in labelled or len(label) > 70 else label] = members
     return labelled
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
@@ -59,6 +60,8 @@ def seeded_play(model: BaseAlgorithm, env: VecEnv, seed: int | None) -> Iterator
 
 def play(model: BaseAlgorithm, env: VecEnv, deterministic: bool) -> Iterator[tuple[np.ndarray, np.ndarray, list[dict]]]:
     """Reset the env, then yield each step's rewards, dones and infos, without end."""
+    if env.env_is_wrapped(EpisodicLifeEnv)[0]:  # Its reset would carry on the game that an earlier call left.
+        env.env_method("set_wrapper_attr", "was_real_done", True)
     observations: Any = env.reset()
     state, dones = None, np.ones(env.num_envs, bool)
     while True:

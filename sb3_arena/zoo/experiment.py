@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common import atari_wrappers
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -222,6 +223,8 @@ class Experiment:
                 vec_env_cls=SubprocVecEnv if self.vec_env == "subproc" else None,
                 monitor_kwargs=config.monitor_kwargs,
             )
+            if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
+                raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
             if training and unwrap_vec_wrapper(env, EpisodeMonitor) is None:
                 env = EpisodeMonitor(env, info_keywords=config.monitor_kwargs.get("info_keywords", ()))
             if training and not self.is_own:

@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sb3_arena.common.checks import check_choice, check_count
 from sb3_arena.common.files import atomic_write
 from sb3_arena.zoo.classes import import_extra
@@ -12,6 +14,8 @@ from sb3_arena.zoo.run_folder import RunFolder
 
 X_LABELS = {"steps": "Timesteps", "episodes": "Episodes", "time": "Seconds"}
 Y_LABELS = {"reward": "Training score", "length": "Episode length", "eval": "Evaluation score"}
+# From two runs it would fill the whole panel.
+_LEAST_FOR_INTERVAL = 3
 _DEFAULT_FILE = "curves.png"
 
 
@@ -47,8 +51,9 @@ def plot(
             members = [run for run in curves if run.name == env]
             groups = {str(run.path): [run] for run in members} if each else group_seeds(members)
             lines = [_draw(axes, [curves[run] for run in seeds], f"C{i}") for i, seeds in enumerate(groups.values())]
-            labels = [name + f" ({len(seeds)} runs)" * (len(seeds) > 1) for name, seeds in groups.items()]
-            axes.legend(lines, labels, fontsize="small")
+            labels = [name + f" ({len(seeds)} seeds)" * (len(seeds) > 1) for name, seeds in groups.items()]
+            title = "mean and 95% interval" * (max(map(len, groups.values())) >= _LEAST_FOR_INTERVAL)
+            axes.legend(lines, labels, title=title, fontsize="small", title_fontsize="small")
             axes.set(title=env, xlabel=X_LABELS[x_axis], ylabel=Y_LABELS[y_axis])
             axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.10g}")
             axes.locator_params("x", nbins=6)
@@ -66,14 +71,15 @@ def plot(
 
 def _draw(axes: Any, curves: list[Curve], colour: str) -> Any:
     """One run as a line; several as faint lines under their mean and its interval. Returns the main line."""
+    from matplotlib.patches import Polygon
+
     main = curves[0]
     if len(curves) > 1:
         for curve in curves:
             axes.plot(*curve, color=colour, alpha=0.3, linewidth=0.7, marker="." * (len(curve.x) == 1))
         main, margin = mean_and_interval(curves)
-        band = axes.fill_between(main.x, main.y - margin, main.y + margin, color=colour, alpha=0.15, linewidth=0)
-        # With two or three runs the interval can dwarf the curves, so it does not get to set the scale.
-        band.remove()
-        axes.relim()
-        axes.add_collection(band, autolim=False)
+    if len(curves) >= _LEAST_FOR_INTERVAL:
+        outline = np.column_stack([np.r_[main.x, main.x[::-1]], np.r_[main.y - margin, (main.y + margin)[::-1]]])
+        # Added as a bare artist, so that a wide interval does not set the scale.
+        axes.add_artist(Polygon(outline, color=colour, alpha=0.15, linewidth=0))
     return axes.plot(*main, color=colour, linewidth=2, marker="o" * (len(set(main.x)) == 1))[0]

@@ -124,13 +124,14 @@ def _first_model(experiment: Experiment, options: Options) -> BaseAlgorithm:
     if not path.is_file():
         raise ValueError(f"There is no model file {path}.")
     model = experiment.load(path, for_training=True, update=True)
-    # A buffer is laid out by slot, so it only fits as many slots as it was filled by.
-    if (empty := getattr(model, "replay_buffer", None)) is not None:
+    if hasattr(model, "load_replay_buffer"):
+        empty = model.replay_buffer
         checkpoint, exported = path.with_name("checkpoint.zip"), path.with_name("replay_buffer.pkl")
         if not read_replay(checkpoint if checkpoint.exists() else path, model) and exported.exists():
             with exported.open("rb") as file:
                 model.load_replay_buffer(file)
-        if model.replay_buffer.n_envs != empty.n_envs:
+        # SB3's buffers are laid out by slot, so one fits only as many slots as filled it.
+        if not experiment.is_own and model.replay_buffer.n_envs != model.n_envs:
             model.replay_buffer = empty
     return model
 
