@@ -39,7 +39,7 @@ _PROGRESS = (
 
 
 @contextmanager
-def _global_generators_kept() -> Iterator[None]:
+def global_generators_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with th.random.fork_rng(devices=[]):
@@ -220,7 +220,7 @@ class ArenaAlgorithm(BaseAlgorithm):
         entries.update(kwargs)
         state = {name: entries.pop(name) for name in (*_PROGRESS, *cls.state_names) if name in entries}
 
-        with _global_generators_kept():
+        with global_generators_kept():
             model = cls(policy=entries["policy_class"], env=None, device=device, _init_setup_model=False)
             for name, value in entries.items():
                 setattr(model, name, value)

@@ -123,7 +123,7 @@ class Gaussian(Head):
             xp.asarray(values, device=choices.device) for values in (self.centre, self.reach, self.low, self.high)
         )
         actions = xp.minimum(xp.maximum(centre + reach * choices.reshape(-1, *self.space.shape), low), high)
-        return xp.asarray(actions.round() if self.is_whole else actions, dtype=getattr(xp, self.space.dtype.name))
+        return xp.asarray(actions.round(), dtype=getattr(xp, self.space.dtype.name)) if self.is_whole else actions
 
     def score(self, outputs: th.Tensor, choices: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         means, log_stds = outputs.chunk(2, 1)

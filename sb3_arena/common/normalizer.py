@@ -64,7 +64,7 @@ class Normalizer(nn.Module):
     def forward(self, rows: th.Tensor) -> th.Tensor:
         """`standardize` for tensors, which export can trace."""
         mean, scale = (th.tensor(self.statistics[row], device=rows.device) for row in (MEAN, SCALE))
-        return ((rows - mean) * scale).float().clamp(-CLIP, CLIP)
+        return ((rows.double() - mean) * scale).float().clamp(-CLIP, CLIP)
 
     def get_extra_state(self) -> th.Tensor:
         return th.from_numpy(self.statistics)

@@ -60,6 +60,7 @@ class StochasticPolicy(BasePolicy):
         """Observations -> the head's outputs, wholly in torch."""
         raise NotImplementedError
 
+    @th.no_grad()
     def forward(self, observations: PyTorchObs) -> th.Tensor:
         """Observations -> deterministic actions, wholly in torch, for export."""
         return self.head.to_action(self.head.mode(self.outputs(observations), th), th)

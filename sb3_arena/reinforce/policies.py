@@ -36,12 +36,12 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     """One network for the actions and one of the same shape for the value. See `DensePolicy` for the arguments."""
 
     defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": 5e-3,
-        "gamma": 0.99,
+        "learning_rate": 0.01,
+        "gamma": 0.98,
         "n_episodes": 1,
-        "episode_decay": 0.85,
+        "episode_decay": 0.93,
         "min_weight": 0.01,
-        "gae_lambda": 1.0,
+        "gae_lambda": 0.85,
         "ent_coef": 0.0,
         "batch_size": None,
         "split_at_rewards": False,

@@ -60,7 +60,7 @@ class REINFORCE(ArenaAlgorithm):
         episode_decay: float | None = None,
         min_weight: float | None = None,
         correction: Literal["clip", "none"] = "clip",
-        clip_range: float = 0.2,
+        clip_range: float = 0.4,
         baseline: Literal["none", "mean", "value"] = "value",
         gae_lambda: float | None = None,
         ent_coef: float | None = None,

@@ -1,0 +1,272 @@
+"""What makes each of our algorithms a true SB3 algorithm. One line in ALGORITHMS adds another."""
+
+import copy
+import io
+import json
+import random
+import zipfile
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import sb3_arena
+from sb3_arena import make_vec_env
+from tests.toy_envs import Spoil
+
+STEPS = 600
+
+
+@dataclass
+class Case:
+    """Settings with which the algorithm updates several times in STEPS steps."""
+
+    algorithm: str
+    policy: str
+    env_id: str
+    settings: dict
+
+    @property
+    def cls(self):
+        return getattr(sb3_arena, self.algorithm)
+
+    def env(self, n_envs=2):
+        return make_vec_env(self.env_id, n_envs, seed=0, env_kwargs={"max_episode_steps": 70})
+
+    def model(self, env=None, **settings):
+        return self.cls(self.policy, env or self.env(), **{"seed": 0, **copy.deepcopy(self.settings), **settings})
+
+    def observations(self):
+        env = self.env()
+        batches = [env.reset()]
+        env.action_space.seed(0)
+        batches += [env.step(np.array([env.action_space.sample() for _ in range(2)]))[0] for _ in range(30)]
+        return np.concatenate(batches)
+
+
+ALGORITHMS = {
+    "cem": Case("CEM", "MlpPolicy", "CartPole-v1", {"pop_size": 4, "n_top": 2}),
+    "reinforce": Case("REINFORCE", "MlpPolicy", "Pendulum-v1", {"episode_decay": 0.5}),
+    "pong": Case(
+        "REINFORCE", "PongPolicy", "sb3_arena/Pong-v0", {"n_episodes": 2, "policy_kwargs": {"hidden_units": 8}}
+    ),
+}
+
+
+@pytest.fixture(params=ALGORITHMS)
+def case(request):
+    return ALGORITHMS[request.param]
+
+
+class Watcher(BaseCallback):
+    def __init__(self, stop_at=None, on_step=lambda model: None):
+        super().__init__()
+        self.stop_at, self.on_each_step, self.events = stop_at, on_step, []
+
+    def _on_training_start(self):
+        self.events.append(("start", self.locals["total_timesteps"]))
+
+    def _on_step(self):
+        assert len(self.locals["dones"]) == len(self.locals["infos"]) == len(self.locals["rewards"])
+        self.events.append(self.num_timesteps)
+        self.on_each_step(self.model)
+        return self.n_calls != self.stop_at
+
+    def _on_training_end(self):
+        self.events.append("end")
+
+
+def weights(model):
+    return th.cat([tensor.flatten().double().cpu() for tensor in model.policy.state_dict().values()])
+
+
+def test_learns_from_an_id_an_env_or_a_vec_env(case):
+    for env in case.env_id, gym.make(case.env_id, max_episode_steps=70), case.env(3):
+        model = case.model(env)
+        before = model.policy.parameters_to_vector()
+        assert isinstance(model, BaseAlgorithm)
+        assert model.learn(STEPS) is model
+        assert STEPS <= model.num_timesteps < STEPS + 10 * model.n_envs
+        assert not np.array_equal(before, model.policy.parameters_to_vector())
+
+
+def test_predicts_for_one_observation_or_many_as_forward_does(case):
+    model, observations = case.model().learn(STEPS), case.observations()
+    actions, state = model.predict(observations, deterministic=True)
+    assert state is None
+    assert all(model.action_space.contains(action) for action in [*actions, *model.predict(observations)[0]])
+    np.testing.assert_allclose(model.predict(observations[7], deterministic=True)[0], actions[7], atol=1e-5)
+    np.testing.assert_allclose(model.policy(th.from_numpy(observations)).detach(), actions, atol=1e-5)
+
+
+def test_a_seed_decides_the_run_even_if_a_callback_predicts(case):
+    observations = case.observations()
+    meddler = Watcher(on_step=lambda model: model.predict(observations[0]))
+    first, again, other = (case.model(seed=s).learn(STEPS, c) for s, c in [(1, None), (1, meddler), (2, None)])
+    assert th.equal(weights(first), weights(again))
+    assert not th.equal(weights(first), weights(other))
+
+
+def test_callbacks_see_every_step_and_can_stop(case):
+    watcher = Watcher(stop_at=40)
+    model = case.model().learn(STEPS, watcher)
+    assert watcher.events == [("start", STEPS), *range(2, 82, 2), "end"]
+    assert model.num_timesteps == 80
+
+
+def test_learning_in_two_calls_equals_learning_in_one(case):
+    model = case.model().learn(STEPS // 2).learn(STEPS // 2, reset_num_timesteps=False)
+    assert model.num_timesteps == STEPS
+    assert th.equal(weights(model), weights(case.model().learn(STEPS)))
+    before = model.policy.parameters_to_vector()
+    assert model.learn(STEPS).num_timesteps == STEPS
+    assert not np.array_equal(before, model.policy.parameters_to_vector())
+
+
+def test_a_model_saved_from_a_callback_continues_exactly(case):
+    model_file, replay_file, env_state = io.BytesIO(), io.BytesIO(), {}
+
+    def save_halfway(model):
+        if model.num_timesteps == STEPS // 2:
+            model.save(model_file)
+            env_state.update(model.env.unwrapped.state_dict())
+            if hasattr(model, "save_replay_buffer"):
+                model.save_replay_buffer(replay_file)
+
+    unbroken = case.model().learn(STEPS, Watcher(on_step=save_halfway))
+    env = case.env()
+    env.unwrapped.load_state_dict(env_state)
+    resumed = case.cls.load(model_file, env, force_reset=False)
+    if hasattr(resumed, "load_replay_buffer"):
+        resumed.load_replay_buffer(replay_file)
+    resumed.learn(STEPS // 2, reset_num_timesteps=False)
+    assert th.equal(weights(resumed), weights(unbroken))
+
+
+def test_the_file_has_no_pickle_and_no_module_names(case, tmp_path):
+    model = case.model().learn(STEPS)
+    model.save(tmp_path / "lr0.01")
+    with zipfile.ZipFile(tmp_path / "lr0.01.zip") as archive:
+        text = archive.read("data").decode()
+        assert not any(b"sb3_arena" in archive.read(name) for name in archive.namelist())
+    assert json.loads(text, parse_constant=pytest.fail)["format_version"] == 1
+    assert "pickle" not in text
+    loaded = case.cls.load(tmp_path / "lr0.01")
+    assert th.equal(weights(loaded), weights(model))
+    assert (loaded.observation_space, loaded.action_space) == (model.observation_space, model.action_space)
+    assert all(getattr(loaded, name) == value for name, value in case.settings.items())
+
+
+def test_loading_leaves_the_global_generators_alone(case, tmp_path):
+    def draws(load):
+        random.seed(5), np.random.seed(5), th.manual_seed(5)
+        if load:
+            case.cls.load(tmp_path / "model")
+        return random.random(), np.random.rand(), th.rand(()).item()
+
+    case.model().save(tmp_path / "model")
+    assert draws(load=True) == draws(load=False)
+
+
+def test_a_loaded_model_trains_on_with_another_slot_count(case, tmp_path):
+    case.model().learn(STEPS).save(tmp_path / "model")
+    model = case.cls.load(tmp_path / "model")
+    with pytest.raises(ValueError, match="no env"):
+        model.learn(STEPS)
+    model.set_env(case.env(3))
+    before = model.policy.parameters_to_vector()
+    assert model.learn(STEPS, reset_num_timesteps=False).num_timesteps == 2 * STEPS
+    assert not np.array_equal(before, model.policy.parameters_to_vector())
+
+
+def test_an_env_with_other_spaces_is_refused(case):
+    model = case.model()
+    other_space = gym.spaces.Box(0, 1, model.observation_space.shape, np.float64)
+    with pytest.raises(ValueError, match="do not match"):
+        model.set_env(gym.wrappers.TransformObservation(gym.make(case.env_id), np.float64, other_space))
+
+
+def test_parameters_carry_the_whole_policy(case, tmp_path):
+    trained, observations = case.model().learn(STEPS), case.observations()
+    trained.save(tmp_path / "model")
+    for source in trained.get_parameters(), str(tmp_path / "model"):
+        model = case.model(seed=1)
+        model.set_parameters(source)
+        assert th.equal(weights(model), weights(trained))
+        np.testing.assert_array_equal(*(each.predict(observations, deterministic=True)[0] for each in (model, trained)))
+
+
+def test_stock_callbacks_normalisation_and_evaluation(case, tmp_path):
+    evaluation = EvalCallback(
+        VecNormalize(case.env(), norm_obs=False),
+        n_eval_episodes=2,
+        eval_freq=STEPS // 4,
+        best_model_save_path=tmp_path,
+        verbose=0,
+    )
+    model = case.model(VecNormalize(case.env(), norm_obs=False))
+    model.learn(STEPS, [evaluation, CheckpointCallback(STEPS // 4, tmp_path)], progress_bar=True)
+    assert {path.stem for path in tmp_path.iterdir()} == {"best_model", "rl_model_300_steps", "rl_model_600_steps"}
+    scores, lengths = evaluate_policy(
+        case.cls.load(tmp_path / "best_model"), case.env(), 3, return_episode_rewards=True
+    )
+    assert len(scores) == 3
+    assert np.isfinite([*scores, evaluation.best_mean_reward]).all()
+    assert max(lengths) <= 70
+
+
+def test_logs_reach_tensorboard_and_a_logger_of_the_users(case, tmp_path):
+    model = case.model(tensorboard_log=str(tmp_path)).learn(STEPS, log_interval=1)
+    model.logger.close()
+    events = EventAccumulator(str(tmp_path / f"{case.algorithm}_1")).Reload()
+    assert {"rollout/ep_rew_mean", "rollout/ep_len_mean", "time/fps"} <= set(events.Tags()["scalars"])
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    model.learn(STEPS, log_interval=1)
+    assert "train/" in (tmp_path / "progress.csv").read_text()
+
+
+def test_misspelt_names_get_the_nearest(case, tmp_path):
+    with pytest.raises(ValueError, match="Did you mean 'MlpPolicy'"):
+        case.cls("MlpPolcy", case.env_id)
+    with pytest.raises(ValueError, match=f"Did you mean '{case.env_id}'"):
+        case.cls(case.policy, case.env_id.replace("-v", "x-v"))
+    with pytest.raises(ValueError, match="Unknown policy_kwargs entry 'layers'"):
+        case.model(policy_kwargs={"layers": [8]})
+    case.model().save(tmp_path / "model")
+    with pytest.raises(ValueError, match="Did you mean 'verbose'"):
+        case.cls.load(tmp_path / "model", verbos=1)
+
+
+@pytest.mark.parametrize("part", ["observations", "rewards"])
+def test_nan_from_the_env_stops_training_with_the_weights_whole(case, part):
+    if case.policy == "PongPolicy" and part == "observations":
+        pytest.skip("Pictures are whole numbers.")
+    model = case.model(DummyVecEnv([lambda: Spoil(gym.make(case.env_id, max_episode_steps=70), part)]))
+    with pytest.raises(FloatingPointError, match=f"env's {part}"):
+        model.learn(STEPS)
+    assert weights(model).isfinite().all()
+
+
+def test_broken_weights_never_replace_a_good_file(case, tmp_path):
+    model = case.model()
+    model.save(tmp_path / "model")
+    next(model.policy.parameters()).data.fill_(np.nan)
+    with pytest.raises(FloatingPointError, match="weights"):
+        model.save(tmp_path / "model")
+    assert weights(case.cls.load(tmp_path / "model")).isfinite().all()
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="Needs a GPU.")
+def test_cuda(case, tmp_path):
+    model = case.model(device="cuda").learn(STEPS)
+    assert model.policy.device.type == "cuda"
+    model.save(tmp_path / "model")
+    assert th.equal(weights(case.cls.load(tmp_path / "model", device="cpu")), weights(model))

@@ -1,0 +1,166 @@
+import subprocess
+import sys
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch as th
+from gymnasium.utils.env_checker import check_env
+from stable_baselines3 import PPO
+
+from sb3_arena import REINFORCE, make_vec_env
+from sb3_arena.envs.pong.positions import locate, with_motion
+from sb3_arena.reinforce.pixels import RowAdam, SumLitRows, pack
+
+PONG = "sb3_arena/Pong-v0"
+
+
+def play(env, n_steps):
+    rng = np.random.default_rng(0)
+    return np.array([env.reset(), *(env.step(rng.integers(2, size=env.num_envs))[0] for _ in range(n_steps))])
+
+
+def test_a_whole_game_is_ales_with_four_frames_a_step():
+    gym.register_envs(ale_py)
+    ours = gym.make(PONG, noop_max=1, render_mode="rgb_array")
+    theirs = gym.make("PongNoFrameskip-v4", repeat_action_probability=0)
+    ours.reset(seed=0), theirs.reset(seed=0), theirs.step(0)
+    rng, rewards, over = np.random.default_rng(0), [], False
+    while not over:
+        action = rng.integers(2)
+        observation, reward, over, _, _ = ours.step(action)
+        frames = [theirs.step([3, 2][action]) for _ in range(4)]
+        assert (reward, over) == (sum(frame[1] for frame in frames), frames[-1][2])
+        rewards.append(reward)
+        if len(rewards) % 50 == 0:
+            screen = frames[-1][0]
+            np.testing.assert_array_equal(ours.render(), screen)
+            lit = (screen != screen[100, 0]).any(-1)[34:194:2]
+            np.testing.assert_array_equal(observation[1], 255 * (lit[:, ::2] | lit[:, 1::2]))
+    assert rewards.count(-1) == 21
+
+
+@pytest.mark.parametrize("observation", ["court", "screen", "positions"])
+def test_each_input_passes_the_checker_and_trains(observation):
+    check_env(gym.make(PONG, observation=observation).unwrapped, skip_render_check=True)
+    env = make_vec_env(PONG, env_kwargs={"observation": observation})
+    model = REINFORCE("PongPolicy", env, n_episodes=2, seed=0, policy_kwargs={"hidden_units": 4})
+    before = model.policy.hidden_weights.detach().clone()
+    assert not th.equal(model.learn(300).policy.hidden_weights, before)
+    observations = play(env, 40)[:, 0]
+    outputs = model.policy.actor()(model.policy.features(model.policy.rows(observations)))
+    np.testing.assert_allclose(model.policy.outputs(th.from_numpy(observations)).detach(), outputs, atol=1e-5)
+
+
+def test_the_first_picture_is_the_last_steps_second_and_little_is_lit():
+    for observation, most in ("court", 45), ("screen", 700):
+        pictures = play(make_vec_env(PONG, env_kwargs={"observation": observation}), 60)[:, 0]
+        np.testing.assert_array_equal(pictures[1:, 0], pictures[:-1, 1])
+        assert 0 < np.count_nonzero(pictures, axis=(2, 3)).max() <= most
+
+
+def test_up_moves_the_paddle_up():
+    env = gym.make(PONG, observation="positions")
+    start, _ = env.reset(seed=0)
+    heights = [env.step(action)[0][2] for action in [1] * 4 + [0] * 10]
+    assert heights[3] < start[2] < heights[-1]
+
+
+def test_positions_by_hand():
+    courts = np.zeros((2, 80, 80), np.uint8)
+    courts[:, 10:18, 8:10] = courts[0, 40:48, 70:72] = courts[1, 44:52, 70:72] = 1
+    courts[1, 20:22, 30] = 1
+    before, now = locate(courts)[:, None]
+    np.testing.assert_allclose(80 * with_motion(before, now), [[30.5, 21, 48, 14, 0, 0, 4, 0]], atol=1e-4)
+
+
+def test_sticky_actions_delay_a_change_of_move_at_ales_rate():
+    env = make_vec_env(PONG, seed=0, env_kwargs={"sticky_actions": 0.25}).unwrapped
+    env.reset()
+    delays = []
+    for _ in range(4000):
+        env.last_moves[:] = 0
+        delays.append(env._moves_by_frame(np.array([1]))[0].count(0))
+    np.testing.assert_allclose(np.bincount(delays)[:3] / 4000, [0.75, 0.25 * 0.75, 0.25**2 * 0.75], atol=0.02)
+
+
+def test_games_depend_on_the_seed_and_not_on_the_processes():
+    runs = []
+    for seed, n_processes in (0, 1), (0, 2), (1, 1):
+        options = {"n_processes": n_processes, "sticky_actions": 0.25, "max_episode_steps": 50}
+        runs.append(play(env := make_vec_env(PONG, 3, seed, options), 80))
+        env.close()
+    np.testing.assert_array_equal(runs[0], runs[1])
+    assert not np.array_equal(runs[0], runs[2])
+
+
+def test_a_dead_worker_is_an_error():
+    env = make_vec_env(PONG, 2, env_kwargs={"n_processes": 2})
+    env.reset()
+    env.unwrapped.groups[1].process.kill()
+    with pytest.raises(ChildProcessError, match="worker .* died"):
+        env.step(np.array([0, 1]))
+
+
+def test_no_worker_outlives_a_killed_parent():
+    program = (
+        "from sb3_arena.envs.pong.workers import WorkerGroup; group = WorkerGroup(1, False); group.ask('draw', 0); "
+        "group.answer(); print(group.process.pid, flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    for _ in range(300):
+        if psutil.wait_procs([worker], timeout=0.1)[0] or worker.status() == psutil.STATUS_ZOMBIE:
+            return
+    pytest.fail("The worker is still running.")
+
+
+def test_an_action_out_of_range_is_refused():
+    env = make_vec_env(PONG)
+    env.reset()
+    with pytest.raises(ValueError, match="0 .down. and 1 .up."):
+        env.step(np.array([2]))
+
+
+@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_other_pong_ids_say_which_to_use(env_id):
+    with pytest.raises(ValueError, match=PONG):
+        REINFORCE("PongPolicy", env_id)
+
+
+def test_stock_sb3_can_use_the_id():
+    assert PPO("MlpPolicy", PONG, n_steps=32, batch_size=32, n_epochs=1).learn(32).num_timesteps == 32
+
+
+def test_the_network_is_the_textbook_one():
+    options = {"hidden_units": 3, "activation": "sigmoid", "init": "uniform"}
+    policy = REINFORCE("PongPolicy", gym.make(PONG), policy_kwargs=options, seed=0).policy
+    first, second = policy.hidden_weights.detach().numpy(), policy.output.weight.detach().numpy()
+    assert (first.shape, second.shape) == ((12_800, 3), (1, 3))
+    assert 0 <= first.min() < 0.01 and 0.99 < first.max() <= 1
+    picture = np.zeros((2, 80, 80), np.uint8)
+    picture[1, 2, 3] = 255
+    hidden = 1 / (1 + np.exp(-first[6400 + 2 * 80 + 3]))
+    chance_of_up = 1 / (1 + np.exp(-second @ hidden))
+    assert policy.predict(picture[None].repeat(4000, 0))[0].mean() == pytest.approx(chance_of_up[0], abs=0.025)
+
+
+def test_the_pixel_layer_and_its_adam_match_torchs():
+    rng = np.random.default_rng(0)
+    ours = th.tensor(rng.standard_normal((192, 5), "f"), requires_grad=True)
+    theirs = ours.detach().clone().requires_grad_()
+    optimizers = RowAdam([ours], lr=0.1), th.optim.SparseAdam([theirs], lr=0.1)
+    for _ in range(5):
+        pictures = rng.random((7, 192)) < 0.05
+        sums, expected = SumLitRows.apply(pack(pictures), ours), th.from_numpy(pictures).float() @ theirs
+        th.testing.assert_close(sums, expected)
+        sums.sin().sum().backward(), expected.sin().sum().backward()
+        th.testing.assert_close(ours.grad.to_dense(), theirs.grad)
+        theirs.grad = theirs.grad.to_sparse(1)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        th.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
