@@ -9,6 +9,8 @@ from benchmarks.harness import write_section
 BENCHMARKS = [
     "cem.solving",
     "cem.throughput",
+    "unity.overhead",
+    "unity.learning",
     "commands.speed",
 ]
 
