@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from sb3_arena.common.symmetry import Symmetry as Symmetry
     from sb3_arena.envs.make import make_vec_env as make_vec_env
     from sb3_arena.maddpg import MADDPG as MADDPG
+    from sb3_arena.maddpg import FlippedReplayBuffer as FlippedReplayBuffer
+    from sb3_arena.maddpg import check_symmetry as check_symmetry
     from sb3_arena.reinforce import REINFORCE as REINFORCE
     from sb3_arena.reinforce import PongPolicy as PongPolicy
 
@@ -24,6 +26,8 @@ __getattr__, __all__ = lazy_names(
         "REINFORCE": "sb3_arena.reinforce",
         "PongPolicy": "sb3_arena.reinforce",
         "MADDPG": "sb3_arena.maddpg",
+        "FlippedReplayBuffer": "sb3_arena.maddpg",
+        "check_symmetry": "sb3_arena.maddpg",
         "make_vec_env": "sb3_arena.envs.make",
     },
 )

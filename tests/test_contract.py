@@ -58,6 +58,18 @@ ALGORITHMS = {
     "pong": Case(
         "REINFORCE", "PongPolicy", "sb3_arena/Pong-v0", {"n_episodes": 2, "policy_kwargs": {"hidden_units": 8}}
     ),
+    "maddpg": Case(
+        "MADDPG",
+        "MlpPolicy",
+        "sb3_arena/Tennis-v0",
+        {
+            "learning_starts": 100,
+            "updates_per_step": 0.1,
+            "batch_size": 16,
+            "noise_type": "ornstein-uhlenbeck",
+            "policy_kwargs": {"net_arch": [16, 16]},
+        },
+    ),
 }
 
 

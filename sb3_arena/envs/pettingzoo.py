@@ -16,7 +16,8 @@ _SCORES: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max, "min":
 class PettingZooEnv(gym.Env):
     """Stacks the agents' observations and actions, in the order of `possible_agents`.
 
-    :param env: a `ParallelEnv`, or the name of a module whose `parallel_env(**kwargs)` makes one.
+    :param env: a `ParallelEnv`; or, to make one from `kwargs`, a module with `parallel_env` or an id in PettingZoo's
+        registry, such as "sisl/multiwalker-v9".
     :param score: how the agents' episode totals make the match's score: "sum", "mean", "max" or "min".
     :param symmetry: declared for MADDPG. By default, the `symmetry` attribute of `env`, if it has one.
     """
@@ -106,9 +107,11 @@ class PettingZooEnv(gym.Env):
 
 def _make(name: str, kwargs: dict[str, Any]) -> Any:
     try:
+        if "/" in name:
+            return import_module("pettingzoo").make("parallel", name, **kwargs)
         module = import_module(name)
     except ModuleNotFoundError as error:
         raise ValueError(f"The PettingZoo env {name!r} needs the module {error.name!r}. Install it.") from error
     if not hasattr(module, "parallel_env"):
-        raise ValueError(f"{name} has no parallel_env(). Name a module such as mpe2.simple_spread_v3.")
+        raise ValueError(f"{name} has no parallel_env(). Name a module such as mpe2.simple_spread_v4.")
     return module.parallel_env(**kwargs)

@@ -30,7 +30,7 @@ from sb3_arena.maddpg.replay import JointReplay, flip_at_random
 _REPLAY_KIND = "MADDPG replay buffer"
 
 
-class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
+class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     """DDPG for any number of agents. Steps are transitions of a whole match, however many slots gather them.
 
     :param policy: "MlpPolicy" or a subclass of it.
@@ -61,16 +61,16 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = 2e-3,
         critic_learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 1000,
+        learning_starts: int = 300,
         batch_size: int = 128,
         tau: float = 0.05,
-        gamma: float = 0.95,
-        n_steps: int = 8,
+        gamma: float = 0.98,
+        n_steps: int = 4,
         updates_per_step: float = 0.5,
-        policy_delay: int = 1,
+        policy_delay: int = 2,
         symmetry: Symmetries | Literal["auto"] | None = "auto",
         shared_actor: bool | Literal["auto"] = "auto",
         critic: Literal["central", "per_agent"] = "central",
@@ -80,7 +80,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         noise_type: Literal["normal", "ornstein-uhlenbeck"] = "normal",
         noise_std: float | Schedule = 0.5,
         final_noise_std: float = 0.05,
-        noise_half_life: float | None = 3000,
+        noise_half_life: float | None = 1000,
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -179,7 +179,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         if self.symmetry == "auto":
             symmetries = [] if self.env is None else declared_symmetries(self.env)
         else:
-            symmetries = as_symmetries(self.symmetry)  # type: ignore[arg-type]
+            symmetries = as_symmetries(self.symmetry)
         for symmetry in symmetries:
             symmetry.check_spaces(self.observation_space, self.action_space)
         return symmetries
@@ -193,7 +193,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     def _new_replay_buffer(self) -> JointReplay:
         return JointReplay(self.buffer_size, *joint_shapes(self.observation_space, self.action_space))
 
-    def learn(  # type: ignore[override]
+    def learn(
         self,
         total_timesteps: int,
         callback: MaybeCallback = None,
@@ -329,25 +329,17 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() first.")
         batch = self.replay_buffer.sample(batch_size, self.n_steps, self.gamma, self.rng)
-        flip_at_random(batch, self.symmetries, self.rng)
         observations, actions, rewards, next_observations, discounts = batch
+        flip_at_random(self.symmetries, self.rng, [observations, next_observations], actions, rewards)
         scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale
         if wrapper := self._vec_normalize_env:
-            observations, next_observations = (
-                wrapper.normalize_obs(observations),
-                wrapper.normalize_obs(next_observations),
-            )  # type: ignore[assignment]
+            observations = np.asarray(wrapper.normalize_obs(observations))
+            next_observations = np.asarray(wrapper.normalize_obs(next_observations))
             rewards = wrapper.normalize_reward(rewards)
             scale = 1.0 if wrapper.norm_reward and self.reward_scale == "auto" else scale
-        features, on_device = self.policy.features, self.policy.on_device
-        rewards = rewards * np.float32(scale)
-        return (
-            features(observations),
-            on_device(actions),
-            on_device(rewards),
-            features(next_observations),
-            on_device(discounts),
-        )
+        features, next_features = self.policy.features(observations), self.policy.features(next_observations)
+        actions, rewards, discounts = map(self.policy.on_device, (actions, rewards * np.float32(scale), discounts))
+        return features, actions, rewards, next_features, discounts
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor_optimizer", "critic_optimizer"], []

@@ -110,7 +110,8 @@ class MlpPolicy(BasePolicy):
 
     def to_env(self, actions: Array) -> Array:
         """(n, agents, values) in [-1, 1] -> n of the env's actions."""
-        low, high = self.action_space.low, self.action_space.high
+        low: Array = self.action_space.low
+        high: Array = self.action_space.high
         if not isinstance(actions, np.ndarray):
             low, high = th.tensor(low, device=actions.device), th.tensor(high, device=actions.device)
         return (low + (actions.reshape(-1, *low.shape) + 1) * (high - low) / 2).clip(low, high)

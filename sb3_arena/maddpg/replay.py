@@ -19,17 +19,21 @@ class Batch(NamedTuple):
     discounts: np.ndarray  # (n,), on the value from there on: 0 after a termination
 
 
-def flip_at_random(batch: Batch, symmetries: Sequence[Symmetry], rng: np.random.Generator) -> None:
-    """Replace rows by their mirror images, in place. Each symmetry takes each row with chance one half."""
+def flip_at_random(
+    symmetries: Sequence[Symmetry],
+    rng: np.random.Generator,
+    observations: Sequence[np.ndarray],
+    actions: np.ndarray,
+    rewards: np.ndarray | None = None,
+) -> None:
+    """Replace transitions by their mirror images, in place. Each symmetry takes each one with chance one half."""
     for symmetry in symmetries:
-        rows = (rng.random(len(batch.rewards)) < 0.5).nonzero()[0]
-        for values, flip in (
-            (batch.observations, symmetry.flip_observations),
-            (batch.actions, symmetry.flip_actions),
-            (batch.rewards, symmetry.flip_rewards),
-            (batch.next_observations, symmetry.flip_observations),
-        ):
-            values[rows] = flip(values.take(rows, 0))
+        rows = (rng.random(len(actions)) < 0.5).nonzero()[0]
+        for values in observations:
+            values[rows] = symmetry.flip_observations(values.take(rows, 0))
+        actions[rows] = symmetry.flip_actions(actions.take(rows, 0))
+        if rewards is not None:
+            rewards[rows] = symmetry.flip_rewards(rewards.take(rows, 0))
 
 
 @compiled

@@ -1,0 +1,134 @@
+"""Testing a claimed symmetry against an env, from the outside.
+
+If a symmetry is true, random play yields each transition as often as its mirror image, so nothing can tell the two
+apart. A small network tries to, and is judged on episodes that it has not seen.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from torch import nn
+
+from sb3_arena.common.checks import check_count, check_finite, check_number
+from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, joint_shapes
+from sb3_arena.common.seeding import derive_seed
+from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
+from sb3_arena.common.threads import one_torch_thread
+from sb3_arena.envs.make import resolve_env
+from sb3_arena.maddpg.networks import Adam, Network
+
+# Steps of one episode resemble each other, so the evidence grows with the number of fresh starts.
+STEPS_BETWEEN_RESETS = 50
+N_UPDATES, BATCH_SIZE = 1500, 128
+STANDARD_ERRORS = 4
+
+
+class Transitions(NamedTuple):
+    """Each is (n, agents, values), but for rewards, which are (n, agents), and `ended`, which is (n,)."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: np.ndarray
+    ended: np.ndarray
+
+    def flipped(self, symmetry: Symmetry) -> "Transitions":
+        return Transitions(
+            symmetry.flip_observations(self.observations),
+            symmetry.flip_actions(self.actions),
+            symmetry.flip_rewards(self.rewards),
+            symmetry.flip_observations(self.next_observations),
+            self.ended,
+        )
+
+    def rows(self) -> np.ndarray:
+        parts = self._replace(next_observations=self.next_observations - self.observations)
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], 1, dtype=np.float32)
+
+
+def check_symmetry(
+    env: GymEnv | str, symmetry: Symmetries | None = None, n_steps: int = 20_000, tolerance: float = 0.05, seed: int = 0
+) -> None:
+    """Raise a ValueError if random play shows that `symmetry`, by default the env's own, is false.
+
+    :param n_steps: how many transitions to play. The env is seeded and reset for it.
+    :param tolerance: the share of transitions that may give themselves away. Tennis needs a little.
+    """
+    check_count("n_steps", n_steps, least=40 * STEPS_BETWEEN_RESETS)
+    check_number("tolerance", tolerance, least=0, below=1)
+    made = resolve_env(env, batched_slots=8)
+    venv = made if isinstance(made, VecEnv) else DummyVecEnv([lambda: made])
+    try:
+        if unwrap_vec_normalize(venv):
+            raise ValueError("A symmetry describes raw observations. Check the env without its VecNormalize.")
+        symmetries = declared_symmetries(venv) if symmetry is None else as_symmetries(symmetry)
+        if not symmetries:
+            raise ValueError("This env declares no symmetry. Pass the one to check.")
+        for each in symmetries:
+            each.check_spaces(venv.observation_space, venv.action_space)
+        rng = np.random.default_rng(derive_seed(seed, "symmetry check"))
+        venv.seed(derive_seed(seed, "env"))
+        transitions, stretches = _play_at_random(venv, n_steps, rng)
+    finally:
+        if isinstance(env, str):
+            venv.close()
+
+    for each in symmetries:
+        share, error = _share_told_apart(transitions.rows(), transitions.flipped(each).rows(), stretches, rng)
+        if share > max(tolerance, STANDARD_ERRORS * error):
+            raise ValueError(
+                f"{each} does not hold in this env: {share:.0%} of transitions can be told from their mirror images. "
+                "Check each order and sign. If agents already see the world from their own side, as in Tennis, "
+                "swap them and negate nothing. Episodes must also start as often one way round as the other."
+            )
+
+
+def _play_at_random(env: VecEnv, n_steps: int, rng: np.random.Generator) -> tuple[Transitions, np.ndarray]:
+    """Returns transitions, with actions in [-1, 1], and for each the number of its independent stretch of play."""
+    n_agents = joint_shapes(env.observation_space, env.action_space)[0]
+    low, high = env.action_space.low, env.action_space.high  # type: ignore[attr-defined]
+    slots, steps, stretches = np.arange(env.num_envs), [], []
+    for step in range(max(n_steps // env.num_envs, STEPS_BETWEEN_RESETS)):
+        if step % STEPS_BETWEEN_RESETS == 0:
+            observations = np.asarray(env.reset())
+        actions = rng.uniform(-1, 1, (env.num_envs, *low.shape))
+        new_observations, rewards, dones, infos = env.step((low + (actions + 1) * (high - low) / 2).astype(low.dtype))
+        last = [info.get("terminal_observation", new) for info, new in zip(infos, new_observations, strict=True)]
+        before, actions, after = (np.reshape(x, (env.num_envs, n_agents, -1)) for x in (observations, actions, last))
+        steps.append((before.astype(np.float32), actions, agent_rewards(rewards, infos, n_agents), after, dones))
+        stretches.append(step // STEPS_BETWEEN_RESETS * env.num_envs + slots)
+        observations = np.asarray(new_observations)
+    return Transitions(*map(np.concatenate, zip(*steps, strict=True))), np.concatenate(stretches)
+
+
+@one_torch_thread()
+def _share_told_apart(
+    real: np.ndarray, mirrored: np.ndarray, stretches: np.ndarray, rng: np.random.Generator
+) -> tuple[float, float]:
+    """Right guesses less wrong ones, as a share of unseen pairs of rows, and the standard error of that."""
+    pairs = np.stack([real, mirrored], 1)
+    check_finite("the env's observations or rewards", pairs)
+    spread = pairs.std((0, 1))
+    pairs = (pairs - pairs.mean((0, 1))) / np.where(spread > 0, spread, 1)
+    unseen = stretches % 3 == 0
+    seen_rows = (~unseen).nonzero()[0]
+
+    with th.random.fork_rng(devices=[]):
+        th.manual_seed(int(rng.integers(2**31)))
+        judge = Network([pairs.shape[-1], 64, 64, 1], nn.ReLU, copies=1)
+    optimizer = Adam(judge.weights)
+    for _ in range(N_UPDATES):
+        trace = judge.trace(pairs[rng.choice(seen_rows, BATCH_SIZE)].reshape(1, 2 * BATCH_SIZE, -1))
+        scores = trace[-1].reshape(-1, 2)
+        # The logistic loss on the real row's lead over its mirror image has the slope -doubt.
+        doubt = (1 - np.tanh((scores[:, :1] - scores[:, 1:]) / 2)) / 2
+        gradient = (doubt * np.array([-1, 1], np.float32)).reshape(1, -1, 1) / BATCH_SIZE
+        optimizer.step(judge.weights, judge.weight_gradient(trace, gradient), 3e-3)
+
+    real_scores, mirrored_scores = (judge.forward(pairs[None, unseen, side]).ravel() for side in (0, 1))
+    labels = stretches[unseen] // 3
+    shares = np.bincount(labels, np.sign(real_scores - mirrored_scores)) / np.bincount(labels)
+    return float(shares.mean()), float(shares.std() / np.sqrt(len(shares)))

@@ -1,0 +1,42 @@
+# MADDPG's defaults were tuned on Tennis. For an env in which episodes are slow, see maddpg_few_episodes.yml.
+sb3_arena/Tennis-v0:
+  policy: MlpPolicy
+  n_timesteps: 100000
+  n_envs: 4
+
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: 10000
+  n_envs: 4
+  symmetry:
+    observation_signs: [1, -1, -1]
+    action_signs: [-1]
+  policy_kwargs:
+    net_arch: [64, 64]
+    action_layer: 0
+
+pettingzoo:mpe2.simple_spread_v4:
+  policy: MlpPolicy
+  n_timesteps: 40000
+  n_envs: 4
+  env_kwargs:
+    continuous_actions: true
+    score: mean
+  shared_actor: true
+  team_reward: true
+  gamma: 0.9
+  n_steps: 3
+  noise_half_life: 10000
+  # An observation is seven (x, y) pairs (velocity, position, three landmarks, two other agents) and four unused
+  # values. An action is: stay, left, right, down, up.
+  symmetry:
+    - observation_signs: [-1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, 1, 1, 1, 1]  # Left for right
+      actions: [0, 2, 1, 3, 4]
+    - observation_signs: [1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, 1, 1, 1]  # Up for down
+      actions: [0, 1, 2, 4, 3]
+    - observations: [1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 14, 15, 16, 17]  # x for y
+      actions: [0, 3, 4, 1, 2]
+    - observations: [0, 1, 2, 3, 6, 7, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17]  # One landmark for another
+    - observations: [0, 1, 2, 3, 4, 5, 8, 9, 6, 7, 10, 11, 12, 13, 14, 15, 16, 17]
+  policy_kwargs:
+    action_layer: 0
