@@ -63,7 +63,7 @@ def evaluating() -> list[Row]:
             agent.evaluate(n_episodes)
 
     def theirs(n_episodes: int, n_envs: int) -> None:
-        evaluate_policy(PPO.load(f"{run}/CartPole-v1"), make_vec_env("CartPole-v1", n_envs), n_episodes)
+        evaluate_policy(PPO.load(f"{run}/CartPole-v1.zip"), make_vec_env("CartPole-v1", n_envs), n_episodes)
 
     for n_episodes, n_envs in (100, 1), (100, 100), (1000, 100):
         times = seconds(lambda: ours(n_episodes)), seconds(lambda: theirs(n_episodes, n_envs), 1)  # noqa: B023

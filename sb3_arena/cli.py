@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from sb3_arena import __version__
 from sb3_arena.common.checks import unknown_name
+from sb3_arena.tuning import command as tuning
 from sb3_arena.zoo import commands
 from sb3_arena.zoo.algorithms import ALGORITHMS
 
@@ -160,6 +161,12 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FOLDER", help="default: the run's; for --pretrained, this one")
 
 
+def _launch_zoo(args: argparse.Namespace) -> None:
+    from sb3_arena.rl_zoo import launch
+
+    launch(args.script, args.arguments)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sb3-arena", description="Train, score and watch reinforcement learning agents.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -176,7 +183,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_evaluate(command("evaluate", "score a trained agent on fresh episodes", commands.evaluate))
     _add_enjoy(command("enjoy", "watch an agent, or record it", commands.enjoy))
     _add_plot(command("plot", "draw learning curves", commands.plot))
+    tuner = command("tune", "search for better settings", tuning.run, argument_default=argparse.SUPPRESS)
+    add_config_flags(tuner)
+    tuning.add_flags(tuner, whole_number)
     _add_export(command("export", "write an agent as ONNX or as a plain state dict", commands.export))
+    launcher = command("zoo", "run one of rl_zoo3's own scripts with our algorithms in it", _launch_zoo)
+    launcher.add_argument("script", help="train, enjoy, plot_train, all_plots or plot_from_file")
+    launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="for that script")
     return parser
 
 

@@ -67,7 +67,7 @@ def test_a_run_resumed_in_a_new_process_ends_with_the_same_weights_and_log(capsy
         assert_same_run(*pair)
 
 
-# Forking spares each of the 50 trainers its imports. They save at every 8th step, so most kills land in a write.
+# Forking spares each of the 50 trainers its imports. They save at every 8th step, so many kills land in a save.
 KILLER = """
 import os, random, signal, sys, time
 from sb3_arena import CEM

@@ -63,11 +63,14 @@ def _filled_rows(buffer: Any) -> Any:
     return short
 
 
-def _restore_unused_rows(buffer: Any) -> None:
+def _restore_unused_rows(buffer: Any, empty: Any) -> None:
+    """Undo ``_filled_rows``, in the arrays of the ``empty`` buffer that it replaces where they fit."""
     for name in vars(buffer).pop("shortened", ()):
-        rows = getattr(buffer, name)
-        setattr(buffer, name, np.zeros((buffer.buffer_size, *rows.shape[1:]), rows.dtype))
-        getattr(buffer, name)[: len(rows)] = rows
+        rows, whole = getattr(buffer, name), getattr(empty, name, None)
+        if whole is None or whole.shape != (buffer.buffer_size, *rows.shape[1:]):
+            whole = np.zeros((buffer.buffer_size, *rows.shape[1:]), rows.dtype)
+        whole[: len(rows)] = rows
+        setattr(buffer, name, whole)
 
 
 def _open(path: Path) -> zipfile.ZipFile:
@@ -89,11 +92,12 @@ def read_state(path: Path) -> dict[str, Any]:
 
 
 def read_replay(path: Path, model: Any) -> bool:
-    """Give the model the replay buffer in the file. Returns whether there was one."""
+    """Give a newly loaded model the replay buffer in the file. Returns whether there was one."""
     with _open(path) as archive:
         if _REPLAY not in archive.namelist():
             return False
+        empty = model.replay_buffer
         with io.BufferedReader(archive.open(_REPLAY)) as member:  # type: ignore[type-var]
             model.load_replay_buffer(member)
-    _restore_unused_rows(model.replay_buffer)
+    _restore_unused_rows(model.replay_buffer, empty)
     return True

@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_arena.common.algorithm import _global_generators_kept
+from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count, check_finite
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.threads import one_torch_thread
@@ -46,7 +46,7 @@ def seeded_play(model: BaseAlgorithm, env: VecEnv, seed: int | None) -> Iterator
     """Seed the env and the model's sampling, and afterwards leave every generator as training had it."""
     policy: Any = model.policy
     own_generator = getattr(policy, "rng", None)
-    with _global_generators_kept(), one_torch_thread():
+    with global_generators_kept(), one_torch_thread():
         set_random_seed(derive_seed(seed, "evaluation globals"))
         env.seed(derive_seed(seed, "evaluation env"))
         if own_generator:

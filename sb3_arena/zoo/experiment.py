@@ -1,6 +1,7 @@
 """Config -> env -> model, with no files. ``train``, ``evaluate`` and each tuning trial go through this."""
 
 import math
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
@@ -26,7 +27,7 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_wrapper,
 )
 
-from sb3_arena.common.algorithm import ArenaAlgorithm, _global_generators_kept
+from sb3_arena.common.algorithm import ArenaAlgorithm, global_generators_kept
 from sb3_arena.common.checks import check_choice, check_count, check_finite
 from sb3_arena.common.encoding import NeedsPickleError
 from sb3_arena.common.monitor import EpisodeMonitor
@@ -101,7 +102,7 @@ class Experiment:
     def load(self, path: Path, for_training: bool = False, force_reset: bool = True, update: bool = False) -> Any:
         """Take a saved model, with its normalisation. With ``update``, the config's settings replace the file's."""
         env = self.training_env() if for_training else None
-        self._loaded_statistics = read_state(path).get("statistics") or self._zoo_statistics(path)
+        self._loaded_statistics = state["statistics"] if (state := read_state(path)) else self._zoo_statistics(path)
         changes = self._arguments(env) if env and update else {}
         changes.pop("policy_kwargs", None)
         load = partial(self.config.algorithm.load, path, env, self.device, force_reset=force_reset)
@@ -119,7 +120,7 @@ class Experiment:
             if env is None:  # Playing needs no replay buffer.
                 changes = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
                 changes["optimize_memory_usage"] = False
-            with _explained(f"Cannot load {path} as {self.config.algo}", KeyError), _global_generators_kept():
+            with _explained(f"Cannot load {path} as {self.config.algo}", KeyError), global_generators_kept():
                 self.model = load(verbose=0, **changes)
         if env is not None:
             set_statistics(env, self._loaded_statistics)
@@ -130,10 +131,10 @@ class Experiment:
     def _zoo_statistics(self, path: Path) -> Statistics:
         """rl_zoo3 keeps them in a pickle beside the model. Only a model that is itself a pickle may use it."""
         files = list(path.parent.glob("*/vecnormalize.pkl"))
-        if self.config.normalize is None or self.is_own or not files:
+        if self.config.normalize is None or not files:
             return {}
-        import pickle
-
+        if self.is_own:
+            raise ValueError(f"rl_zoo3 pickled this model's statistics in {files[0]}. Use `sb3-arena zoo` on this run.")
         return get_statistics(pickle.loads(files[0].read_bytes()))
 
     def _ready(self) -> BaseAlgorithm:
@@ -189,7 +190,7 @@ class Experiment:
     def evaluation_env(self, n_episodes: int) -> VecEnv:
         """An env with slots for that many episodes and the model's present normalisation. It is kept for reuse."""
         if n_episodes not in self._eval_envs:
-            with _global_generators_kept():
+            with global_generators_kept():
                 # The config shows how many copies of a heavy env can run side by side.
                 most = self.n_eval_envs or (1 if is_unity(self.config.env_id) else self.config.n_envs)
                 env = self._make_env(self.eval_config, _even_slots(n_episodes, most), False)

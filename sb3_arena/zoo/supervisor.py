@@ -22,7 +22,7 @@ from sb3_arena.zoo.options import Options
 from sb3_arena.zoo.progress import Progress
 from sb3_arena.zoo.run_folder import RunFolder
 
-#: Left to themselves, evaluations take at most this share of a run's time, and so do checkpoints.
+#: Left to themselves, evaluations take about this share of a run's time, and so do checkpoints.
 TIME_SHARE = 0.05
 AUTOMATIC_EVALUATIONS = 20
 _SECONDS_BEFORE_EVALUATING = 2.0
