@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
+from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 
 from sb3_arena import CEM, REINFORCE, Symmetry, make_vec_env
@@ -142,6 +143,8 @@ def test_cameras_and_discrete_actions(tmp_path, settings):
         assert masks.tolist() == [[True] * 3, ["protocol" in settings, True, True]]
         if settings == {"camera": "png"}:
             assert PPO("MultiInputPolicy", env, n_steps=4, batch_size=8, n_epochs=1).learn(8).num_timesteps == 8
+            masked = MaskablePPO("MultiInputPolicy", env, n_steps=16, batch_size=32, n_epochs=1).learn(32)
+            assert np.count_nonzero(masked.rollout_buffer.actions[16:]) == 16  # The second agent never chose 0.
 
 
 def test_cameras_need_graphics(tmp_path):
