@@ -1,0 +1,65 @@
+"""`sb3-arena tune`. Torch and Optuna are imported only once it runs."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+
+from sb3_arena.tuning.options import PRUNERS, SAMPLERS
+
+
+def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int]) -> None:
+    count: dict = {"type": whole_number, "metavar": "N"}
+    add = parser.add_argument_group("what to search for (a resumed study must keep these)").add_argument
+    add("--space", metavar="FILE", help="a YAML search space (default: the algorithm's own), less any keys in -params")
+    add("--objective", choices=["score", "steps", "episodes"], help="the final score, or the cost of --target-score")
+    add("--target-score", type=float, metavar="SCORE", help="makes steps the default objective")
+    add("--n-seeds", help="training runs in a trial (default: 3)", **count)
+    add("--seed", help="the first of their seeds (default: 0)", **count)
+    add("--eval-episodes", help="default: 20 on our simulators, else 5", **count)
+    add("--n-evaluations", help="in a run (default: 4, or 50 with a target)", **count)
+
+    add = parser.add_argument_group("how to search").add_argument
+    add("--n-trials", "--max-total-trials", help="in the whole study, over all commands (default: 50)", **count)
+    add("--timeout", type=float, metavar="S", help="start no trial after this many seconds")
+    add("--n-jobs", help="processes, at most one for each core; -1 is all (default: 1)", **count)
+    add("--sampler", choices=SAMPLERS, help="default: tpe")
+    add("--pruner", choices=PRUNERS, help="default: leaders")
+    add("--n-startup-trials", help="random trials before tpe takes over (default: 10)", **count)
+    add("--n-finalists", help="trials to run again on fresh seeds (default: 3)", **count)
+    add("--n-final-seeds", help="to choose among those, and as many to measure the winner (default: 10)", **count)
+    add("--device", help="auto (default), cpu or cuda")
+
+    add = parser.add_argument_group("where the study is kept").add_argument
+    add("-f", "--log-folder", metavar="FOLDER", help="default: logs; the files go in studies/NAME under it")
+    add("--study-name", metavar="NAME", help="default: ALGO-ENV")
+    add(
+        "--storage", metavar="URL", help="postgresql://USER@HOST/DATABASE to share it (default: study.db in its folder)"
+    )
+    add("--lost-after", type=whole_number, metavar="S", help="run a silent command's trials again (default: 20)")
+    add("--trial-id", help="only write this trial's config, and show how to replay it", **count)
+    add("--verbose", help="0: only errors, 1: each trial and the result (default)", **count)
+
+
+def run(args: argparse.Namespace) -> int:
+    from sb3_arena.tuning.study import open_study
+    from sb3_arena.zoo.expressions import parse_pairs
+
+    settings = {key: value for key, value in vars(args).items() if key not in ("command", "run_command", "traceback")}
+    algo, env_id, trial_id = (settings.pop(key, None) for key in ("algo", "env", "trial_id"))
+    if not algo or not env_id:
+        raise ValueError("Say what to tune, as in: --algo cem --env CartPole-v1")
+    settings.update({key: parse_pairs(settings.get(key)) for key in ("hyperparams", "env_kwargs")})
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is as good as Ctrl-C.
+    try:
+        with open_study(algo, env_id, **settings) as study:
+            if trial_id is None:
+                study.run()
+            else:
+                study.export_trial(trial_id)
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on.", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return 0

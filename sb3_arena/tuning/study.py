@@ -1,0 +1,193 @@
+"""A study from start to end: search, choose among the best on fresh seeds, and measure the winner on yet others."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from sb3_arena.common.checks import check_choice, check_number
+from sb3_arena.tuning.database import Database
+from sb3_arena.tuning.definition import record_or_compare
+from sb3_arena.tuning.ledger import Ledger, Proposer, identity, new_trial, queue_again
+from sb3_arena.tuning.objective import SEEDS_PER_STAGE, Objective
+from sb3_arena.tuning.options import Options
+from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_report, write_trial
+from sb3_arena.tuning.scoring import Outcome, Scoring
+from sb3_arena.tuning.search import Search, ranked
+from sb3_arena.tuning.workers import Workers, usable_cores
+from sb3_arena.zoo.classes import import_packages
+from sb3_arena.zoo.env_ids import folder_name
+
+FRESH_SEEDS_SUFFIX = " on fresh seeds"
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def tune(algo: str, env_id: str, **settings: Any) -> Result:
+    """Run or resume a study. `settings` are the command's flags, such as `n_trials=50` or `space="space.yml"`.
+
+    They are the keyword arguments of `Objective` and the fields of `Options`.
+    """
+    with open_study(algo, env_id, **settings) as study:
+        return study.run()
+
+
+@contextmanager
+def open_study(algo: str, env_id: str, **settings: Any) -> Iterator["Study"]:
+    """Check everything, and only then make or open the study."""
+    for name in settings:
+        check_choice("setting", name, [*Options.__dataclass_fields__, *(Objective.__init__.__kwdefaults__ or ())])
+    options = Options(**{name: settings.pop(name) for name in Options.__dataclass_fields__ if name in settings})
+    check_number("--n-final-seeds", options.n_final_seeds, most=SEEDS_PER_STAGE)
+    import_packages(options.gym_packages)
+    objective = Objective(algo, env_id, **settings)
+    objective.searched_space()
+    name = options.study_name or f"{algo}-{folder_name(objective.config.env_id)}"
+    folder = Path(options.log_folder, "studies", name)
+    database = Database(str(options.storage or folder / "study.db"))
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(logging.WARNING)
+    try:
+        with database.explained():
+            yield Study(objective, options, database, name, folder)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+        database.close()
+
+
+class Study:
+    def __init__(self, objective: Objective, options: Options, database: Database, name: str, folder: Path) -> None:
+        self.objective, self.options, self.database, self.folder = objective, options, database, folder
+        with database.setting_up():
+            database.open(options.lost_after, queue_again)
+            self.ledger = Ledger(database, name, objective.direction)
+            record_or_compare(self.ledger.study, objective, folder)
+            # Fresh runs are a study too, so they are shared, retried and kept just as trials are.
+            self.fresh_ledger = Ledger(database, name + FRESH_SEEDS_SUFFIX, objective.direction)
+        self.n_jobs = usable_cores() if options.n_jobs == -1 else min(options.n_jobs, usable_cores())
+        self._errors_shown: set[str] = set()
+
+    def say(self, text: str) -> None:
+        if self.options.verbose > 0:
+            print(text, flush=True)
+
+    def run(self) -> Result:
+        config, options = self.objective.config, self.options
+        jobs = f"{self.n_jobs} at a time" + " (one for each core)" * (self.n_jobs < options.n_jobs)
+        self.say(f"Tuning {config.algo} on {config.env_id}: {options.n_trials} trials, {jobs}")
+        self.say(f"Searching {', '.join(self.objective.searched_space().dimensions)}")
+        self.say(f"Study: {self.ledger.study.study_name} in {self.database.shown}")
+        with Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
+            trials = self.search(workers)
+            order = ranked(trials, self.objective.scoring)
+            best = [trial for trial in order if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])]
+            if not best:
+                raise RuntimeError(_why_no_winner(trials))
+            rivals = [trial for trial in best if trial.params != self.objective.start_params]
+            finalists = self._measure(workers, [None, *rivals[: options.n_finalists]], stage=1)
+            winner = choose(finalists, self.objective.scoring)
+            # Having been picked for it, the winner's mean there is too kind. These seeds decide nothing.
+            start, *others = self._measure(workers, [None, winner.trial] if winner.trial else [None], stage=2)
+        final = others[0] if others else start
+        result = Result(self.folder, self.ledger.study, config.overlay(final.changes), final, start, finalists)
+        self.say("\n" + write_report(result, self.objective, order, options.gym_packages))
+        if not math.isfinite(winner.mean):
+            raise RuntimeError("Every finalist failed or diverged on fresh seeds, so best.yml is the starting config.")
+        return result
+
+    def search(self, workers: Workers) -> list[FrozenTrial]:
+        search = Search(self.objective, self.options)
+        if earlier := sum(trial.state.is_finished() for trial in self.ledger.trials()):
+            self.say(f"Carrying on from {earlier} finished trials")
+        for trial, outcome in self._work(self.ledger, workers, search.propose, lambda: search.bars):
+            self.say(describe_trial(trial, outcome))
+        if search.is_exhausted:
+            self.say("Every point of the space has been tried.")
+        return self.ledger.trials()
+
+    def export_trial(self, number: int) -> None:
+        """Write one trial's config, and say how to replay its runs."""
+        trials = {trial.number: trial for trial in self.ledger.study.trials if "seeds" in trial.user_attrs}
+        if number not in trials:
+            raise ValueError(f"There is no trial {number}. The study has {len(trials)}, counted from 0.")
+        print(write_trial(trials[number], self.objective, self.folder, self.options.gym_packages))
+
+    def _measure(self, workers: Workers, trials: list[FrozenTrial | None], stage: int) -> list[Measurement]:
+        """Run each trial's config, or for None the starting one, on the seeds of this stage."""
+        first = self.objective.seeds[0] + stage * SEEDS_PER_STAGE
+        seeds = range(first, first + self.options.n_final_seeds)
+        changes: list[dict] = [trial.user_attrs["values"] if trial else {} for trial in trials]
+        wanted = {(identity(values), seed): values for seed in seeds for values in changes}
+
+        def by_key(runs: list[FrozenTrial]) -> dict[tuple[str, int], FrozenTrial]:
+            return {(identity(run.user_attrs["values"]), run.user_attrs["seeds"][0]): run for run in runs}
+
+        def propose(runs: list[FrozenTrial]) -> FrozenTrial | None:
+            known = by_key(runs)
+            return next((new_trial(values, [key[1]]) for key, values in wanted.items() if key not in known), None)
+
+        names = ", ".join(f"trial {trial.number}" if trial else "the starting config" for trial in trials)
+        self.say(f"Running {names} on seeds {seeds[0]} to {seeds[-1]}")
+        for _ in self._work(self.fresh_ledger, workers, propose, lambda: None):
+            pass
+        runs = by_key(self.fresh_ledger.trials())
+        return [
+            Measurement.of(trial, [runs[identity(values), seed] for seed in seeds], self.objective.scoring)
+            for trial, values in zip(trials, changes, strict=True)
+        ]
+
+    def _work(
+        self, ledger: Ledger, workers: Workers, propose: Proposer, bars: Callable[[], dict[int, float] | None]
+    ) -> Iterator[tuple[FrozenTrial, Outcome]]:
+        """Keep the workers busy until no command has a trial left to start or to finish."""
+        last_beat = time.monotonic()
+        try:
+            while True:
+                while len(workers.busy) < workers.size and (trial := ledger.claim(propose)):
+                    workers.give(trial, bars())
+                if not workers.busy and not ledger.others_running:
+                    return
+                for trial, outcome in workers.results(_SECONDS_BETWEEN_LOOKS):
+                    if isinstance(outcome, int):
+                        death = f"Its worker died with exit code {outcome}."
+                        fate = "It will be run again." if ledger.lose(trial, death) else "It is given up."
+                        print(f"Trial {trial.number} of {ledger.study.study_name}: {death} {fate}", file=sys.stderr)
+                        continue
+                    ledger.finish(trial, outcome)
+                    if outcome.error is not None and outcome.error not in self._errors_shown:
+                        self._errors_shown.add(outcome.error)
+                        print(f"Trial {trial.number} of {ledger.study.study_name} failed:", file=sys.stderr)
+                        print(outcome.error, file=sys.stderr)
+                    yield trial, outcome
+                if time.monotonic() - last_beat > self.options.lost_after / 10:
+                    ledger.beat()
+                    last_beat = time.monotonic()
+        finally:
+            with suppress(RuntimeError), self.database.explained():  # It may be the database that has stopped us.
+                ledger.release()
+
+
+def choose(finalists: list[Measurement], scoring: Scoring) -> Measurement:
+    """The best finalist, if it leads the first, which is the starting config, by more than a standard error."""
+    start, best = finalists[0], max(finalists, key=lambda each: scoring.merit(each.mean))
+    if not math.isfinite(start.mean):
+        return best
+    gains = best.gains_over(start, scoring)
+    return best if fmean(gains) > stdev(gains) / math.sqrt(len(gains)) else start
+
+
+def _why_no_winner(trials: list[FrozenTrial]) -> str:
+    errors = [trial.user_attrs["error"] for trial in trials if "error" in trial.user_attrs]
+    if errors and len(errors) == len(trials):
+        return f"All {len(errors)} trials failed. The last: {errors[-1].strip().splitlines()[-1]}"
+    if not trials:
+        return "The time was up before a trial could start. Raise --timeout."
+    return f"None of the {len(trials)} trials has a score: each diverged or failed. Check the env, or narrow the space."

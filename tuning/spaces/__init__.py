@@ -1,0 +1,1 @@
+"""The default search spaces, one file for each algorithm."""

@@ -1,0 +1,20 @@
+default:
+  learning_rate: {low: 0.0005, high: 0.05, log: true}
+  gamma: {low: 0.9, high: 0.999}
+  n_episodes: {low: 1, high: 16, log: true}
+  episode_decay: {low: 0.5, high: 0.96}
+  gae_lambda: {low: 0.5, high: 1}
+  clip_range: {low: 0.1, high: 0.8, log: true}
+  ent_coef: [0, 0.001, 0.01]
+  policy_kwargs.net_arch: [[32], [64], [32, 32], [64, 64]]
+
+# Here an episode is a rally.
+sb3_arena/Pong-v0:
+  learning_rate: {low: 0.0003, high: 0.005, log: true}
+  gamma: {low: 0.95, high: 0.995}
+  n_episodes: {low: 8, high: 64, log: true}
+  episode_decay: {low: 0.5, high: 0.95}
+  gae_lambda: {low: 0.7, high: 1}
+  clip_range: {low: 0.1, high: 0.8, log: true}
+  ent_coef: {low: 0.001, high: 0.03, log: true}
+  batch_size: [256, 512, 1024]
