@@ -4,6 +4,18 @@ sb3_arena/Tennis-v0:
   n_timesteps: 100000
   n_envs: 4
 
+# The Udacity build, as in: --env unity:Tennis_Linux/Tennis.x86_64. Here n_envs counts players.
+unity:Tennis:
+  policy: MlpPolicy
+  n_timesteps: 50000
+  n_envs: 1
+  team_reward: true
+  env_kwargs:
+    agents_per_match: 2
+    match_score: max
+    symmetry: {agents: [1, 0]}
+    no_graphics: true
+
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 10000
