@@ -1,6 +1,7 @@
 """CEM's population on Ray, for slow simulators: each worker plays whole episodes on an env of its own."""
 
 import copy
+import inspect
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -84,7 +85,7 @@ class RayWorkers(VecEnvWrapper):
         if isinstance(env, VecEnv):
             if env.num_envs != 1 or env_kwargs:
                 raise ValueError("Each Ray worker gets a copy of this VecEnv, so use n_envs=1 and no env_kwargs.")
-            self._make_env = partial(cloudpickle.loads, _pickled(env))
+            self._make_env = partial(_unpickled, _pickled(env))
         elif isinstance(env, str):
             self._make_env = partial(_registered_env, find_spec(env), env, env_kwargs)
         elif callable(env):
@@ -162,8 +163,22 @@ class RayWorkers(VecEnvWrapper):
 
 
 def _pickled(env: VecEnv) -> bytes:
+    """SB3's wrappers cannot be pickled as they are, so each goes as its class and its attributes."""
+    layers = []
+    while isinstance(env, VecEnvWrapper):
+        no_log = {"file": None, "writer": None} if isinstance(env, EpisodeMonitor) else {}
+        layers.append((type(env), {**vars(env), **no_log, "venv": None, "class_attributes": None}))
+        env = env.venv
     try:
-        return cloudpickle.dumps(env)
+        return cloudpickle.dumps((env, layers))
     except Exception as error:
         message = f"This VecEnv cannot be copied to Ray's workers ({error}). Pass a function that makes the env."
         raise ValueError(message) from error
+
+
+def _unpickled(pickled: bytes) -> VecEnv:
+    env, layers = cloudpickle.loads(pickled)
+    for kind, attributes in reversed(layers):
+        env, inner = kind.__new__(kind), env
+        vars(env).update(attributes, venv=inner, class_attributes=dict(inspect.getmembers(kind)))
+    return env

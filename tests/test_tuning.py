@@ -1,0 +1,244 @@
+import csv
+import math
+import re
+import shlex
+from pathlib import Path
+
+import optuna
+import pytest
+from optuna.trial import TrialState
+from stable_baselines3 import A2C
+
+from sb3_arena import make_vec_env
+from sb3_arena.tuning import Objective, PruningCallback, report, study, tune, workers
+from sb3_arena.tuning.plots import importances
+from sb3_arena.tuning.report import Measurement
+from sb3_arena.tuning.scoring import Scoring, TrialRunner
+from sb3_arena.tuning.search import pruning_bars
+from sb3_arena.zoo import Config
+from tests.tuning_envs import DIAL
+from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+LEVELS = {"env_kwargs.level": {"low": 1, "high": 10}}
+QUICK = {"n_timesteps": 40, "n_seeds": 2, "n_final_seeds": 2, "n_finalists": 1, "eval_episodes": 1, "verbose": 0}
+SCORE = Scoring("score", None, 1, 4)
+
+
+@pytest.fixture(autouse=True)
+def no_plots(request, monkeypatch):
+    if "plots" not in request.node.name:
+        monkeypatch.setattr(report, "draw_plots", lambda *_: None)
+    monkeypatch.setattr(study, "usable_cores", lambda: 2)
+
+
+def tune_dial(space=LEVELS, **settings):
+    return tune("cem", DIAL, **{**QUICK, "space": space, "hyperparams": {"pop_size": 2}, **settings})
+
+
+def in_state(result, state):
+    return result.study.get_trials(states=[state])
+
+
+def dial(**env_kwargs):
+    return Config("cem", DIAL, {"n_timesteps": 40, "pop_size": 2, "env_kwargs": env_kwargs})
+
+
+def test_a_study_finds_the_best_prunes_the_hopeless_and_writes_its_files_and_plots():
+    result = tune_dial(n_trials=20, n_startup_trials=5)
+    assert result.config.env_kwargs["level"] == max(
+        t.user_attrs["values"]["env_kwargs.level"] for t in result.study.trials
+    )
+    assert result.best.mean == pytest.approx(result.config.env_kwargs["level"]) and result.best.mean > 9
+    assert result.start.mean == 0
+    assert [each.seeds for each in (result.finalists[1], result.best)] == [[500, 501], [1000, 1001]]
+    assert all([run["seed"] for run in t.user_attrs["runs"]] == [0, 1] for t in in_state(result, TrialState.COMPLETE))
+    pruned = in_state(result, TrialState.PRUNED)
+    assert pruned and all([run["steps"] for run in trial.user_attrs["runs"]] == [10] for trial in pruned)
+
+    rows = list(csv.DictReader((result.folder / "trials.csv").open()))
+    assert [float(row["env_kwargs.level"]) for row in rows] == pytest.approx([t.value for t in result.study.trials])
+    assert all((result.folder / name).read_bytes()[1:4] == b"PNG" for name in ("history.png", "importance.png"))
+    stored = optuna.load_study(study_name="cem-Dial-v0", storage=f"sqlite:///{result.folder}/study.db")
+    assert stored.best_trial.number == result.best.trial.number
+    assert stored.user_attrs["sb3_arena"]["format_version"] == 1
+
+
+def test_the_figure_of_a_lucky_winner_comes_down_on_fresh_seeds():
+    space = {"env_kwargs.level": {"low": 0.001, "high": 0.002}}
+    result = tune_dial(space, env_kwargs={"luck": 1.0}, n_trials=20, n_seeds=1, n_final_seeds=8, pruner="none")
+    low, high = result.best.interval
+    assert low < 0 < high < result.study.best_value
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--algo cem --env Pendulum-v1 -n 4000 -params pop_size:4 n_envs:4",
+        "--algo reinforce --env CartPole-v1 -n 3000 --target-score 60 --n-evaluations 20",
+        "--algo maddpg --env sb3_arena/Tennis-v0 -n 300 -params learning_starts:200",
+        "--algo a2c --env CartPole-v1 -n 100 -params n_envs:2 --space space.yml",
+    ],
+)
+def test_train_replays_the_winner_and_any_trial(cli, flags):  # noqa: F811
+    Path("space.yml").write_text("learning_rate: [0.01, lin_0.003]")
+    command = f"tune {flags} --n-trials 2 --n-seeds 1 --n-final-seeds 2 --n-finalists 1"
+    for output in cli(command).out, cli(f"{command} --trial-id 1").out:
+        claim, replay = re.search(r"which (?:scores|reaches the target in) (\S+?)(?: steps)?:\n(.*)", output).groups()
+        trained = cli(" ".join(shlex.split(replay)[1:])).out
+        assert f"Score: {claim} +/-" in trained or f"target of 60. Trained for {claim} steps" in trained
+
+
+def test_what_a_run_counts_as():
+    def value(objective, target, **env_kwargs):
+        return TrialRunner(dial(**env_kwargs), Scoring(objective, target, 1, 4)).run([0, 1]).value
+
+    assert value("score", None, level=3.0) == 3
+    assert value("steps", 2, level=3.0) == 10
+    assert value("episodes", 2, level=3.0) == 5
+    assert value("steps", 2, level=0.0) == value("episodes", 2, level=0.0) == 40 * 2.5
+    assert value("steps", 2, fault="nan") == 40 * 3
+    assert value("score", None, fault="nan") == -math.inf
+
+
+def test_a_race_to_a_target_stops_once_it_is_lost():
+    outcome = TrialRunner(dial(), Scoring("steps", 2, 1, 4), bars={40: 15}).run([0, 1])
+    assert outcome.pruned and [run["steps"] for run in outcome.runs] == [20]
+
+
+@pytest.mark.parametrize(("pruner", "bar"), [("leaders", 4), ("median", 5), ("halving", 3), ("none", None)])
+def test_pruning_bars(pruner, bar):
+    complete = [optuna.create_trial(value=x, intermediate_values={10: x}) for x in range(2, 9)]
+    pruned = [optuna.create_trial(state=TrialState.PRUNED, intermediate_values={10: 0}) for _ in range(4)]
+    assert pruning_bars(complete + pruned, SCORE, pruner).get(10) == bar
+    assert pruning_bars(complete[:4] + pruned, SCORE, pruner) == {}
+
+
+def test_the_starting_config_stays_unless_it_is_clearly_beaten():
+    start, close, clear = (Measurement(None, [], x, []) for x in ([1, 2, 3], [0, 4, 3], [2, 3, 4.5]))
+    assert study.choose([start, close], SCORE) is start
+    assert study.choose([start, close, clear], SCORE) is clear
+    assert start.interval == pytest.approx((2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5))
+    result = tune_dial({"env_kwargs.level": [-1, -2]})
+    assert result.best.trial is None and "env_kwargs" not in (result.folder / "best.yml").read_text()
+
+
+def test_importance_goes_to_the_param_that_decides_the_order():
+    own = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    own.optimize(lambda trial: trial.suggest_float("a", 0, 1) + 0 * trial.suggest_float("b", 0, 1), 60)
+    assert importances(sorted(own.trials, key=lambda trial: trial.value))["a"] > 0.8
+
+
+def test_divergence_scores_badly_and_a_bug_fails_with_its_traceback(capsys):
+    result = tune_dial({"env_kwargs.fault": ["nan", "bug", "=none"]})
+    by_fault = {trial.params["env_kwargs.fault"]: trial for trial in result.study.trials}
+    assert len(result.study.trials) == 3
+    assert by_fault["nan"].state == TrialState.COMPLETE and by_fault["nan"].value == -math.inf
+    assert by_fault["bug"].state == TrialState.FAIL
+    for text in by_fault["bug"].user_attrs["error"], capsys.readouterr().err:
+        assert "Traceback" in text and "tuning_envs.py" in text and "a bug in the env" in text
+    assert ",'=none" in (result.folder / "trials.csv").read_text()
+
+
+@pytest.mark.parametrize(("fault", "message"), [("bug", "All 5 trials failed"), ("nan", "None of the 8 trials")])
+def test_a_study_with_no_score_exits_with_an_error(cli, fault, message):  # noqa: F811
+    assert message in cli(f"tune --algo cem --env {DIAL} -n 400 --n-trials 8 --env-kwargs fault:{fault}", 1).err
+    assert not list(Path().rglob("best.yml"))
+
+
+def test_jobs_are_processes_of_one_thread_and_repeat_nothing(tmp_path):
+    env_kwargs = {"fault": "tell threads", "marker": str(tmp_path / "pids")}
+    (tmp_path / "pids").mkdir()
+    space = {"env_kwargs.level": [1, 2, 3], "initial_std": [1, 2]}
+    result = tune_dial(space, env_kwargs=env_kwargs, n_jobs=8, n_timesteps=4, n_seeds=1, pruner="none")
+    assert len({tuple(trial.params.values()) for trial in result.study.trials}) == len(result.study.trials) == 6
+    assert [path.read_text() for path in (tmp_path / "pids").iterdir()] == ["1", "1"]
+
+
+def test_workers_can_be_spawned(monkeypatch):
+    monkeypatch.setattr(workers, "start_method", lambda: "spawn")
+    assert tune_dial({"env_kwargs.level": [4]}).best.mean == 4
+
+
+def test_a_killed_workers_trial_is_run_again(tmp_path, capsys):
+    space = {"env_kwargs.fault": ["die once", "die", ""]}
+    result = tune_dial(space, env_kwargs={"marker": str(tmp_path / "died")})
+    states = {fault: [] for fault in space["env_kwargs.fault"]}
+    for trial in result.study.trials:
+        states[trial.params["env_kwargs.fault"]].append(trial.state.name)
+    assert states == {"die once": ["FAIL", "COMPLETE"], "die": ["FAIL"] * 3, "": ["COMPLETE"]}
+    assert "exit code -9. It is given up" in capsys.readouterr().err
+
+
+def test_a_resumed_study_goes_on_as_if_it_had_never_stopped():
+    whole = tune_dial(n_trials=6, n_startup_trials=2, study_name="whole")
+    first = tune_dial(n_trials=3, n_startup_trials=2).study.trials
+    resumed = tune_dial(n_trials=6, n_startup_trials=2)
+    assert resumed.study.trials[:3] == first
+    assert [trial.params for trial in resumed.study.trials] == [trial.params for trial in whole.study.trials]
+
+    def counts():
+        return [each.n_trials for each in optuna.get_all_study_summaries(f"sqlite:///{resumed.folder}/study.db")]
+
+    before = counts()
+    assert tune_dial(n_trials=6).best == resumed.best and counts() == before
+
+
+def test_a_changed_study_is_refused_with_each_change_named():
+    result = tune_dial(n_trials=1)
+    with pytest.raises(ValueError) as refusal:
+        tune_dial({"env_kwargs.level": {"low": 1, "high": 20}}, n_timesteps=60, target_score=3)
+    for change in "space.env_kwargs.level.high was 10.0 and is now 20.0", "config.n_timesteps was 40", "objective was":
+        assert change in str(refusal.value)
+    files = {"conf_file": result.folder / "start.yml", "space": result.folder / "space.yml"}
+    assert len(tune_dial(n_trials=2, hyperparams=None, n_timesteps=None, **files).study.trials) == 2
+
+    result.study.set_user_attr("sb3_arena", {"format_version": 99})
+    with pytest.raises(ValueError, match="Upgrade sb3_arena"):
+        tune_dial()
+    optuna.create_study(study_name="mine", storage="sqlite:///mine.db").optimize(lambda trial: 0, 1)
+    with pytest.raises(ValueError, match="not made by `tune`"):
+        tune_dial(study_name="mine", storage="mine.db")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--n-trials 0", "--n-trials must be"),
+        ("--n-jobs 0", "--n-jobs"),
+        ("--objective episodes", "--target-score"),
+        ("--objective score --target-score 3", "goes with"),
+        ("--study-name ../up", "--study-name"),
+        ("--storage journal.log", "--storage must be"),
+        ("--space missing.yml", "Cannot read missing.yml"),
+        ("-params pop_sise:3", "Did you mean 'pop_size'"),
+    ],
+)
+def test_bad_flags_leave_nothing_behind(cli, flags, message):  # noqa: F811
+    assert message in cli(f"tune --algo cem --env CartPole-v1 {flags}", 1).err
+    assert not list(Path().iterdir())
+
+
+def test_the_objective_serves_a_plain_study():
+    objective = Objective("cem", DIAL, space=LEVELS, n_timesteps=40, eval_episodes=1)
+    own = optuna.create_study(direction=objective.direction, sampler=optuna.samplers.RandomSampler(0))
+    own.optimize(objective, 15)
+    assert objective.config_of(own.best_trial).env_kwargs["level"] == pytest.approx(own.best_value)
+    assert {t.user_attrs["runs"][-1]["steps"] for t in own.get_trials(states=[TrialState.PRUNED])} == {10}
+    with pytest.raises(ValueError, match="direction='maximize'"):
+        optuna.create_study().optimize(objective, 1)
+
+
+@pytest.mark.parametrize(("level", "state", "steps"), [(1.0, "PRUNED", 12), (3.0, "COMPLETE", 40)])
+def test_the_pruning_callback_stops_any_model_at_once(level, state, steps):
+    model = A2C("MlpPolicy", make_vec_env(DIAL, 4), device="cpu")
+
+    def objective(trial):
+        callback = PruningCallback(trial, make_vec_env(DIAL, env_kwargs={"level": level}), eval_freq=10)
+        model.learn(40, callback)
+        return callback.evaluate()
+
+    own = optuna.create_study(direction="maximize", pruner=optuna.pruners.ThresholdPruner(lower=2))
+    own.optimize(objective, 1)
+    assert (own.trials[0].state.name, own.trials[0].value, model.num_timesteps) == (state, level, steps)
