@@ -12,6 +12,11 @@ BENCHMARKS = [
     "unity.overhead",
     "unity.learning",
     "commands.speed",
+    "tuning.cartpole",
+    "tuning.pendulum",
+    "tuning.workers",
+    "tuning.overhead",
+    "tuning.ray",
 ]
 
 if __name__ == "__main__":
