@@ -32,6 +32,16 @@ def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
 
 
+def target_table(targets: Iterable[tuple[str, str, str, bool]]) -> str:
+    """Rows of what is measured, its target, the figure, and whether that meets the target."""
+    return table(("", "Target", "Measured", ""), [(*cells, verdict(met)) for *cells, met in targets])
+
+
+def peak_megabytes() -> float:
+    """This process's largest resident size so far. Unlike getrusage's, it does not start from the parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def ratio_interval(numerators: Sequence[float], denominators: Sequence[float]) -> str:
     """The ratio of two medians, with its 95% bootstrap interval."""
     rng = np.random.default_rng(0)

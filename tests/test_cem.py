@@ -35,6 +35,14 @@ def test_the_parents_are_the_best(seed):
     assert set(generation.parents[:, 0]) == set(scores.argsort()[-4:])
 
 
+def test_a_tie_for_first_place_makes_parents_of_all_who_share_it():
+    generation = Generation.empty(pop_size=8, n_top=2, n_weights=1)
+    for scores, expected in ([5, 1, 5, 5], [0, 2, 3]), ([9, 5], [4, 2]):
+        for score in scores:
+            generation.rank(np.array([generation.n_scored]), score, is_member=True)
+        assert generation.best()[:, 0].tolist() == expected
+
+
 @pytest.mark.parametrize("activation_fn", [th.nn.Tanh, th.nn.ReLU, th.nn.Sigmoid, th.nn.GELU])
 @pytest.mark.parametrize("net_arch", [[], [5], [4, 3]])
 def test_the_batched_pass_equals_each_candidate_in_torch(net_arch, activation_fn):
@@ -110,7 +118,8 @@ def test_short_calls_to_learn_add_up():
 
 
 def test_extra_noise_keeps_a_single_parent_searching_and_fades():
-    model = CEM("MlpPolicy", Probe(length=1), pop_size=2, n_top=1, extra_noise_std=0.4, noise_multiplier=0.5).learn(6)
+    env = Probe(length=1, reward=lambda observation, _: observation[0])
+    model = CEM("MlpPolicy", env, pop_size=2, n_top=1, extra_noise_std=0.4, noise_multiplier=0.5).learn(6)
     np.testing.assert_allclose(model.std, 0.1 * model.policy.search_scales(), rtol=1e-5)
 
 

@@ -12,7 +12,8 @@ from stable_baselines3 import PPO
 
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.envs.pong.positions import locate, with_motion
-from sb3_arena.reinforce.pixels import RowAdam, SumLitRows, pack
+from sb3_arena.reinforce.pixel_adam import PixelAdam
+from sb3_arena.reinforce.pixels import SumLitRows, pack
 
 PONG = "sb3_arena/Pong-v0"
 
@@ -100,7 +101,7 @@ def test_a_dead_worker_is_an_error():
     env = make_vec_env(PONG, 2, env_kwargs={"n_processes": 2})
     env.reset()
     env.unwrapped.groups[1].process.kill()
-    with pytest.raises(ChildProcessError, match="worker .* died"):
+    with pytest.raises(ChildProcessError, match=r"worker .* died"):
         env.step(np.array([0, 1]))
 
 
@@ -121,7 +122,7 @@ def test_no_worker_outlives_a_killed_parent():
 def test_an_action_out_of_range_is_refused():
     env = make_vec_env(PONG)
     env.reset()
-    with pytest.raises(ValueError, match="0 .down. and 1 .up."):
+    with pytest.raises(ValueError, match=r"0 \(down\) and 1 \(up\)"):
         env.step(np.array([2]))
 
 
@@ -152,7 +153,7 @@ def test_the_pixel_layer_and_its_adam_match_torchs():
     rng = np.random.default_rng(0)
     ours = th.tensor(rng.standard_normal((192, 5), "f"), requires_grad=True)
     theirs = ours.detach().clone().requires_grad_()
-    optimizers = RowAdam([ours], lr=0.1), th.optim.SparseAdam([theirs], lr=0.1)
+    optimizers = PixelAdam([ours], lr=0.1), th.optim.SparseAdam([theirs], lr=0.1)
     for _ in range(5):
         pictures = rng.random((7, 192)) < 0.05
         sums, expected = SumLitRows.apply(pack(pictures), ours), th.from_numpy(pictures).float() @ theirs
@@ -164,3 +165,15 @@ def test_the_pixel_layer_and_its_adam_match_torchs():
             optimizer.step()
             optimizer.zero_grad()
         th.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_a_pixel_lit_a_quarter_as_often_steps_twice_as_far():
+    pictures = np.zeros((4, 64), bool)
+    pictures[:, 0] = pictures[0, 1] = True
+    weights = th.zeros(64, 1, requires_grad=True)
+    optimizer = PixelAdam([weights], lr=0.1)
+    optimizer.count_pictures(weights, pack(pictures))
+    SumLitRows.apply(pack(pictures), weights).sum().backward()
+    optimizer.step()
+    # Adam's first step is its learning rate, and 1.25 pixels are lit in the average picture.
+    np.testing.assert_allclose(weights.detach()[:3, 0] * 1.25**0.5, [-0.1, -0.2, 0], rtol=1e-4)

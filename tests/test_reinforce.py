@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
-from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_advantages, steady_tail
+from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_returns, steady_tail
 from tests.toy_envs import Probe
 
 IS_LAST = np.array([False, False, True, False, True])
@@ -23,7 +23,8 @@ def test_returns_by_hand():
     ("gae_lambda", "expected"), [(1, [1, 0, -2, 8, 6]), (0, [1, 1, -2, 5, 6]), (0.5, [1.125, 0.5, -2, 6.5, 6])]
 )
 def test_advantages_by_hand(gae_lambda, expected):
-    assert lambda_advantages(REWARDS, np.array([2.0, 4, 6, 8, 10]), IS_LAST, 0.5, gae_lambda).tolist() == expected
+    values = np.array([2.0, 4, 6, 8, 10])
+    assert (lambda_returns(REWARDS, values, IS_LAST, 0.5, gae_lambda) - values).tolist() == expected
 
 
 def test_steady_tail_by_hand():

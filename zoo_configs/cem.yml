@@ -1,4 +1,54 @@
+default:
+  policy: MlpPolicy
+  n_timesteps: 1000000
+  n_envs: 1
+  pop_size: 32
+  n_top: 6
+  noise_multiplier: 0.97
+  policy_kwargs: {activation_fn: nn.ReLU}
+
 CartPole-v1:
   policy: MlpPolicy
-  n_timesteps: 50000
-  n_envs: 4
+  n_timesteps: 200000
+  n_envs: 12
+  pop_size: 24
+  n_top: 6
+
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: 10000000
+  n_envs: 128
+  pop_size: 128
+  n_top: 16
+  n_eval_episodes: 4
+  extra_noise_std: 0.3
+  noise_multiplier: 0.98
+  policy_kwargs: {activation_fn: nn.ReLU}
+
+Acrobot-v1:
+  policy: MlpPolicy
+  n_timesteps: 1000000
+  n_envs: 48
+  pop_size: 48
+  n_top: 8
+  n_eval_episodes: 3
+  noise_multiplier: 0.9
+
+MountainCar-v0:
+  policy: MlpPolicy
+  n_timesteps: 3000000
+  n_envs: 64
+  pop_size: 64
+  n_top: 8
+  n_eval_episodes: 3
+  noise_multiplier: 0.97
+  policy_kwargs: {activation_fn: nn.ReLU}
+
+MountainCarContinuous-v0:
+  policy: MlpPolicy
+  n_timesteps: 1500000
+  n_envs: 64
+  pop_size: 128
+  n_top: 6
+  initial_std: 2
+  noise_multiplier: 0.9

@@ -7,10 +7,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
 from sb3_arena.cem.distribution import draw, refit
 from sb3_arena.cem.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
 from sb3_arena.cem.population import Generation, Players
+from sb3_arena.cem.ray_workers import RayWorkers
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_count, check_finite, check_flag, check_number
 from sb3_arena.common.policies import check_spaces
@@ -23,7 +25,7 @@ class CEM(ArenaAlgorithm):
     :param policy: "MlpPolicy", "LinearPolicy", "MultiInputPolicy" or a subclass of them.
     :param env: an id, a Gymnasium env or a VecEnv with any number of slots.
     :param pop_size: how many candidates each generation draws and waits for.
-    :param n_top: how many of the best become parents. None is a fifth of `pop_size`.
+    :param n_top: how many of the best become parents. None is a quarter of `pop_size`.
     :param initial_std: the first generation's spread, in the units of `policy.search_scales`.
     :param extra_noise_std: spread added to the parents' own, in the same units.
     :param noise_multiplier: shrinks that extra spread after each generation.
@@ -46,10 +48,10 @@ class CEM(ArenaAlgorithm):
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        pop_size: int = 16,
+        pop_size: int = 8,
         n_top: int | None = None,
         initial_std: float = 1.0,
-        extra_noise_std: float = 0.3,
+        extra_noise_std: float = 0.5,
         noise_multiplier: float = 0.99,
         n_eval_episodes: int = 1,
         zero_policy: bool = True,
@@ -100,7 +102,7 @@ class CEM(ArenaAlgorithm):
 
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # More slots step faster, but play more candidates beyond `pop_size` while the last members finish.
-        return resolve_env(env, batched_slots=math.ceil(self.pop_size / 4))
+        return resolve_env(env, batched_slots=math.ceil(self.pop_size * 3 / 4))
 
     def _setup_model(self) -> None:
         self._check_settings()
@@ -114,7 +116,7 @@ class CEM(ArenaAlgorithm):
         self.players: Players | None = None
 
     def _new_generation(self) -> Generation:
-        return Generation.empty(self.pop_size, self.n_top or max(self.pop_size // 5, 1), len(self.std))
+        return Generation.empty(self.pop_size, self.n_top or max(self.pop_size // 4, 1), len(self.std))
 
     def learn(
         self,
@@ -133,6 +135,11 @@ class CEM(ArenaAlgorithm):
         env, policy, normalizer = self.env, self.policy, self._vec_normalize_env
         assert env is not None
         callback.on_training_start(locals(), globals())
+        if workers := unwrap_vec_wrapper(env, RayWorkers):
+            workers.train(self, callback, log_interval)
+            callback.on_training_end()
+            return self
+
         mean = policy.parameters_to_vector()
         if restarts or self.players is None:
             # The reset cut the games in play short, so the members among them are drawn again.
@@ -188,7 +195,7 @@ class CEM(ArenaAlgorithm):
         """Fit the distribution to the parents, and return its mean."""
         generation, scales = self.generation, self.policy.search_scales()
         extra_std = self.extra_noise_std * self.noise_multiplier**self._n_updates
-        mean, self.std = refit(generation.parents, extra_std * scales)
+        mean, self.std = refit(generation.best(), extra_std * scales)
         self.policy.load_from_vector(mean)
         self.generation = self._new_generation()
         self._n_updates += 1

@@ -10,6 +10,12 @@ from torch import nn
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.policies import Actor, DensePolicy
 
+# Logits must differ by several units before a sampled action says much about the weights behind it.
+OUTPUT_GAIN = 32.0
+# Inputs are centred, so a large bias mostly makes a candidate that ignores them.
+BIAS_SCALE = 0.1
+LOG_STD_SCALE = 0.1
+
 
 @saved_as("CEM MlpPolicy")
 class MlpPolicy(DensePolicy):
@@ -44,11 +50,6 @@ class MlpPolicy(DensePolicy):
             scale = (OUTPUT_GAIN if layer is layers[-1] and self.log_std is None else 1) / math.sqrt(layer.in_features)
             scales += [np.full(layer.weight.numel(), scale), np.full(layer.out_features, scale * BIAS_SCALE)]
         return np.concatenate(scales, dtype=np.float32)
-
-
-LOG_STD_SCALE = 0.1
-OUTPUT_GAIN = 8.0
-BIAS_SCALE = 0.3
 
 
 @saved_as("CEM LinearPolicy")

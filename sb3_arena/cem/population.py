@@ -5,7 +5,7 @@ further candidate, which is ranked in the generation in which it finishes. A gen
 `pop_size` *members* have finished: ending on the first `pop_size` results would favour short episodes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -24,6 +24,8 @@ class Generation:
     members_to_finish: int
     n_scored: int = 0
     score_sum: float = 0.0
+    #: Further candidates that share the best score with every parent.
+    equals: list[np.ndarray] = field(default_factory=list)
 
     @classmethod
     def empty(cls, pop_size: int, n_top: int, n_weights: int) -> Self:
@@ -42,6 +44,13 @@ class Generation:
         weakest = self.parent_scores.argmin()
         if score > self.parent_scores[weakest]:
             self.parents[weakest], self.parent_scores[weakest] = weights, score
+            self.equals.clear()
+        elif score == self.parent_scores.max():
+            self.equals.append(weights.copy())
+
+    def best(self) -> np.ndarray:
+        """The parents and their equals. At a ceiling, picking among equals would send the mean on a random walk."""
+        return np.vstack([self.parents, *self.equals])
 
 
 @saved_as("CEM players")

@@ -14,19 +14,22 @@ COUNT, MEAN, SQUARES, SCALE = range(4)
 @compiled
 def _absorb(statistics: np.ndarray, rows: np.ndarray) -> bool:
     """Welford's update. Returns False, with nothing changed, if a value is not finite."""
-    if not np.isfinite(rows).all():
-        return False
-    count, mean, squares, scale = statistics[COUNT], statistics[MEAN], statistics[SQUARES], statistics[SCALE]
-    for row in rows:
-        share = 1 / (count[0] + 1)
-        for i in range(len(row)):
-            gap = row[i] - mean[i]
-            count[i] += 1
-            mean[i] += gap * share
-            squares[i] += gap * (row[i] - mean[i])
-    for i in range(len(scale)):
+    n_rows, size = rows.shape
+    for row in range(n_rows):
+        for i in range(size):
+            if not np.isfinite(rows[row, i]):
+                return False
+    for row in range(n_rows):
+        share = 1 / (statistics[COUNT, 0] + row + 1)
+        for i in range(size):
+            gap = rows[row, i] - statistics[MEAN, i]
+            statistics[MEAN, i] += gap * share
+            statistics[SQUARES, i] += gap * (rows[row, i] - statistics[MEAN, i])
+    for i in range(size):
+        statistics[COUNT, i] += n_rows
         # No epsilon: it would mute values that are merely tiny. A value that has never varied reads as 0.
-        scale[i] = np.sqrt(count[i] / squares[i]) if squares[i] > 0 else 0.0
+        squares = statistics[SQUARES, i]
+        statistics[SCALE, i] = np.sqrt(statistics[COUNT, i] / squares) if squares > 0 else 0.0
     return True
 
 

@@ -43,10 +43,10 @@ class StochasticPolicy(BasePolicy):
 
     def observe(self, rows: np.ndarray) -> None:
         """Take rows met in training into the normaliser's statistics."""
-        if self.normalizer is None:
+        if (normalizer := self.normalizer) is None:
             check_finite("the env's observations", rows)
         else:
-            self.normalizer.update(rows)
+            normalizer.update(rows)
 
     def features(self, rows: np.ndarray) -> np.ndarray:
         """Rows -> what the network reads."""
@@ -148,8 +148,7 @@ class DensePolicy(StochasticPolicy):
 
     def actor_parameters(self) -> list[th.Tensor]:
         """The log deviations, if the head has any, then each layer's weights and biases."""
-        layers = [layer for layer in self.net if isinstance(layer, nn.Linear)]
-        weights: list[th.Tensor] = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
+        weights: list[Any] = [parameter for module in self.net for parameter in module._parameters.values()]
         return weights if self.log_std is None else [self.log_std, *weights]
 
     def actor(self, arrays: Sequence[np.ndarray] | None = None) -> Actor:

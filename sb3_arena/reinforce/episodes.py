@@ -29,8 +29,10 @@ class Queue:
     def extend(self, rows: Columns) -> None:
         n_rows = len(next(iter(rows.values())))
         if self._end + n_rows > self._capacity:
-            self._capacity = 2 * (len(self) + n_rows)
-            self._buffers = {name: np.empty((self._capacity, *new.shape[1:]), new.dtype) for name, new in rows.items()}
+            # Fresh memory is slow to touch, so the rows move up within the old if that frees enough of it.
+            if 1.5 * (len(self) + n_rows) > self._capacity:
+                size = self._capacity = 2 * (len(self) + n_rows)
+                self._buffers = {name: np.empty((size, *new.shape[1:]), new.dtype) for name, new in rows.items()}
             for name, held in self.columns.items():
                 self._buffers[name][: len(held)] = held
             self._begin, self._end = 0, len(self)

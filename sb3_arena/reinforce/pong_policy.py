@@ -17,13 +17,14 @@ from sb3_arena.common.heads import Bernoulli
 from sb3_arena.common.networks import host_array, numpy_activation
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.common.policies import Actor
-from sb3_arena.reinforce.pixels import RowAdam, SumLitRows, pack, sum_lit_rows, unpack
+from sb3_arena.reinforce.pixel_adam import PixelAdam
+from sb3_arena.reinforce.pixels import SumLitRows, pack, sum_lit_rows
 from sb3_arena.reinforce.policies import ReinforcePolicy
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 # About this many pixels of the court are lit at once, and only those add to a hidden unit.
 _TYPICAL_LIT_PIXELS = 70
-INIT = 1.0
+INIT = 3.0
 
 
 @saved_as("PongPolicy")
@@ -36,9 +37,10 @@ class PongPolicy(ReinforcePolicy):
     :param hidden_units: M.
     :param activation: "relu" or "sigmoid".
     :param init: "scaled" starts with small weights around 0; "uniform" draws every weight from [0, 1].
-    :param hidden_lr_scale: how much faster the hidden layer learns. Most of its weights are seldom touched.
+    :param hidden_lr_scale: multiplies the learning rate of the pixels' weights, on top of `PixelAdam`'s scaling.
     """
 
+    optimizer: PixelAdam
     defaults: ClassVar[dict[str, Any]] = {
         "learning_rate": 1e-3,
         "gamma": 0.98,
@@ -59,7 +61,7 @@ class PongPolicy(ReinforcePolicy):
         hidden_units: int = 128,
         activation: str = "relu",
         init: str = "scaled",
-        hidden_lr_scale: float = 3.0,
+        hidden_lr_scale: float = 8.0,
     ) -> None:
         if action_space != spaces.Discrete(2) or not isinstance(observation_space, spaces.Box):
             raise ValueError(
@@ -91,8 +93,9 @@ class PongPolicy(ReinforcePolicy):
             nn.init.uniform_(self.output.weight, 0, 1)
 
         others = [parameter for parameter in self.parameters() if parameter is not self.hidden_weights]
-        groups: list[Any] = [{"params": [self.hidden_weights], "lr_scale": hidden_lr_scale}, {"params": others}]
-        self.optimizer = RowAdam(groups, lr_schedule(1), fused=True)
+        lr_scale = hidden_lr_scale if self.sees_pixels else 1.0
+        groups: list[Any] = [{"params": [self.hidden_weights], "lr_scale": lr_scale}, {"params": others}]
+        self.optimizer = PixelAdam(groups, lr_schedule(1), fused=True)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         spaces_ = {"observation_space": self.observation_space, "action_space": self.action_space}
@@ -100,6 +103,22 @@ class PongPolicy(ReinforcePolicy):
 
     def rows(self, observations: Any) -> np.ndarray:
         return pack(observations) if self.sees_pixels else super().rows(observations)
+
+    def observe(self, rows: np.ndarray) -> None:
+        if self.sees_pixels:
+            self.optimizer.count_pictures(self.hidden_weights, rows)
+        else:
+            super().observe(rows)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """The pixel layer is compiled for the CPU, and stays there whatever the device."""
+        return super()._apply(
+            lambda each: each if self.sees_pixels and each is self.hidden_weights else fn(each), recurse
+        )
+
+    @property
+    def device(self) -> th.device:
+        return self.hidden_biases.device
 
     def actor(self) -> Actor:
         parameters = self.hidden_weights, self.hidden_biases, self.output.weight.T, self.output.bias
@@ -113,15 +132,14 @@ class PongPolicy(ReinforcePolicy):
         return act
 
     def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
-        if self.sees_pixels and self.hidden_weights.is_cpu:
-            sums = SumLitRows.apply(features, self.hidden_weights)
+        if self.sees_pixels:
+            sums = SumLitRows.apply(features, self.hidden_weights).to(self.device)
         else:
-            inputs = th.from_numpy(unpack(features) if self.sees_pixels else features)
-            sums = inputs.to(self.device) @ self.hidden_weights
+            sums = th.from_numpy(features).to(self.device) @ self.hidden_weights
         hidden = self.activation(sums + self.hidden_biases)
         return self.output(hidden), self.value_output(hidden).squeeze(1)
 
     def outputs(self, observations: PyTorchObs) -> th.Tensor:
         rows = flatten(observations, self.observation_space, th)
         inputs = (rows != 0).float() if self.normalizer is None else self.normalizer(rows)
-        return self.output(self.activation(inputs @ self.hidden_weights + self.hidden_biases))
+        return self.output(self.activation(inputs @ self.hidden_weights.to(self.device) + self.hidden_biases))

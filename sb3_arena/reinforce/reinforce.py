@@ -17,10 +17,12 @@ from sb3_arena.envs.make import resolve_env
 from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, minibatches
 from sb3_arena.reinforce.policies import MlpPolicy, MultiInputPolicy, ReinforcePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
-from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_advantages, steady_tail
+from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_returns, steady_tail
 
 LEAST_BATCH_SIZE = 256
 MAX_BATCHED_SLOTS = 32
+# Steps that weigh less keep their last advantage: valuing the whole store anew would double an update's time.
+REVALUED_WEIGHT = 0.55
 
 
 class REINFORCE(ArenaAlgorithm):
@@ -210,17 +212,17 @@ class REINFORCE(ArenaAlgorithm):
         if info.get("TimeLimit.truncated") and not (self.split_at_rewards and rewards[-1]):
             if self.baseline == "value" and self._n_updates > 0:
                 last_observation, _ = as_batch(info["terminal_observation"], self.observation_space)
-                tail = self._values(self.policy.features(self.policy.rows(last_observation))).item()
+                tail = self._values(self.policy.rows(last_observation)).item()
             else:
                 tail = steady_tail(rewards, self.gamma)
             rewards[-1] += self.gamma * tail
         episode["is_last"] = np.arange(len(rewards)) == len(rewards) - 1
         return episode
 
-    def _values(self, features: np.ndarray) -> np.ndarray:
+    def _values(self, rows: np.ndarray) -> np.ndarray:
         """The learned value of each state, in units of reward."""
         with th.no_grad():
-            _, values = self.policy.evaluate(features)
+            _, values = self.policy.evaluate(self.policy.features(rows))
         mean, deviation = self.policy.return_normalizer.moments()
         return mean + deviation * values.cpu().numpy()
 
@@ -228,23 +230,29 @@ class REINFORCE(ArenaAlgorithm):
         """Move the finished episodes into the store, with their behaviour log-probabilities. Returns their rows."""
         new = {name: np.concatenate([episode[name] for episode in self.new_episodes]) for name in self.new_episodes[0]}
         log_probs, _ = self.policy.head.score(th.from_numpy(new.pop("outputs")), th.from_numpy(new["choices"]))
-        self.store.add({**new, "log_probs": log_probs.numpy()}, self.episode_decay, self.min_weight)
-        self.policy.return_normalizer.update(discounted_sums(new["rewards"], new["is_last"], self.gamma)[:, None])
+        returns = discounted_sums(new["rewards"], new["is_last"], self.gamma)
+        new.update(log_probs=log_probs.numpy(), returns=returns, values=np.zeros_like(returns))
+        self.store.add(new, self.episode_decay, self.min_weight)
+        self.policy.return_normalizer.update(returns[:, None])
         self.new_episodes = []
         return new["rows"]
 
-    def _advantages(self, features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _advantages(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each stored step's advantage, and the standardised target for its value."""
-        rewards, is_last = self.store.steps.columns["rewards"], self.store.steps.columns["is_last"]
+        stored = self.store.steps.columns
         mean, deviation = self.policy.return_normalizer.moments()
         if self.baseline == "value":
-            values = self._values(features)
-            advantages = lambda_advantages(rewards, values, is_last, self.gamma, self.gae_lambda)
-            return advantages / deviation, (values + advantages - mean) / deviation
-        returns = discounted_sums(rewards, is_last, self.gamma)
-        if self.baseline == "mean":
-            returns = (returns - np.average(returns, weights=weights)) / deviation
-        return returns, np.zeros_like(returns)
+            recent = {name: column[np.argmax(weights >= REVALUED_WEIGHT) :] for name, column in stored.items()}
+            recent["values"][:] = self._values(recent["rows"])
+            recent["returns"][:] = lambda_returns(
+                recent["rewards"], recent["values"], recent["is_last"], self.gamma, self.gae_lambda
+            )
+            advantages = (stored["returns"] - stored["values"]) / deviation
+        elif self.baseline == "mean":
+            advantages = (stored["returns"] - np.average(stored["returns"], weights=weights)) / deviation
+        else:
+            advantages = stored["returns"]
+        return advantages.astype(np.float32), ((stored["returns"] - mean) / deviation).astype(np.float32)
 
     @one_torch_thread()
     def train(self) -> None:
@@ -260,14 +268,13 @@ class REINFORCE(ArenaAlgorithm):
             group["lr"] = learning_rate * group.get("lr_scale", 1)
 
         stored, weights = self.store.steps.columns, self.store.weights(self.episode_decay)
-        features = policy.features(stored["rows"])
-        advantages, targets = (values.astype(np.float32) for values in self._advantages(features, weights))
+        advantages, targets = self._advantages(weights)
         batch_size = self.batch_size or max(len(new_rows), LEAST_BATCH_SIZE)
         n_batches = self.gradient_steps or round(max(len(new_rows) / batch_size, 1) / (1 - self.episode_decay))
         for steps, shares in minibatches(weights, batch_size, n_batches, self.rng):
             batch = stored["choices"][steps], stored["log_probs"][steps], advantages[steps], targets[steps], shares
             entropies, value_errors = self._gradient_step(
-                features[steps], *(th.from_numpy(column).to(self.device) for column in batch)
+                policy.features(stored["rows"][steps]), *(th.from_numpy(column).to(self.device) for column in batch)
             )
 
         if self._n_updates > 0:

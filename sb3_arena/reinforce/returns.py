@@ -19,12 +19,12 @@ def discounted_sums(terms: np.ndarray, is_last: np.ndarray, discount: float) -> 
     return sums
 
 
-def lambda_advantages(
+def lambda_returns(
     rewards: np.ndarray, values: np.ndarray, is_last: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
-    """Generalised advantage estimates (n,). With `gae_lambda=1` they are the discounted returns minus `values`."""
+    """Returns (n,) in which `values` stand in for distant rewards. Less `values`, they are the GAE advantages."""
     next_values = np.where(is_last, 0, np.roll(values, -1))
-    return discounted_sums(rewards + gamma * next_values - values, is_last, gamma * gae_lambda)
+    return discounted_sums(rewards + gamma * (1 - gae_lambda) * next_values, is_last, gamma * gae_lambda)
 
 
 def steady_tail(rewards: np.ndarray, gamma: float) -> float:
