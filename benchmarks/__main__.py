@@ -9,6 +9,11 @@ from benchmarks.harness import write_section
 BENCHMARKS = [
     "cem.solving",
     "cem.throughput",
+    "reinforce.solving",
+    "reinforce.decay",
+    "pong.recipe",
+    "pong.variants",
+    "pong.decay",
     "unity.overhead",
     "unity.learning",
     "commands.speed",

@@ -124,6 +124,14 @@ def test_an_older_episode_counts_by_its_decay(correction):
     np.testing.assert_allclose(after - before, 0.1 * expected, atol=1e-6)
 
 
+def test_a_move_of_the_observations_mean_does_not_move_the_policy():
+    model = REINFORCE("MlpPolicy", "CartPole-v1", seed=0).learn(200)
+    old_mean = th.tensor(model.policy.normalizer.moments()[0][None])
+    before = model.policy.outputs(old_mean)
+    model.policy.observe(np.full((100, 4), 0.5))
+    th.testing.assert_close(model.policy.outputs(old_mean), before)
+
+
 @pytest.mark.parametrize("baseline", ["none", "mean", "value"])
 def test_a_time_limit_is_not_a_failure(baseline):
     def last_return(env):
@@ -149,7 +157,7 @@ def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():
         ({}, 1, 6_000, 475),
         ({}, 8, 12_000, 200),
         ({"baseline": "mean"}, 1, 8_000, 150),
-        ({"baseline": "none", "correction": "none", "episode_decay": 0.5}, 1, 12_000, 60),
+        ({"baseline": "none", "correction": "none", "episode_decay": 0.5, "learning_rate": 2e-3}, 1, 12_000, 60),
     ],
     ids=str,
 )

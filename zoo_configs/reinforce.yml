@@ -16,7 +16,7 @@ CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 20000
   n_envs: 1
-  learning_rate: lin_0.01
+  learning_rate: lin_0.007
 
 Pendulum-v1:
   policy: MlpPolicy

@@ -51,6 +51,10 @@ class Normalizer(nn.Module):
         self.statistics = np.zeros((4, size))
         self.statistics[SCALE] = 1
 
+    @property
+    def n_rows(self) -> int:
+        return int(self.statistics[COUNT, 0])
+
     def update(self, rows: np.ndarray) -> None:
         if not _absorb(self.statistics, rows):
             check_finite("the env's observations", rows)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
+from sb3_arena.common.checks import check_number
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.networks import make_mlp
 from sb3_arena.common.normalizer import Normalizer
@@ -33,15 +34,20 @@ class ReinforcePolicy(StochasticPolicy):
 
 @saved_as("REINFORCE MlpPolicy")
 class MlpPolicy(ReinforcePolicy, DensePolicy):
-    """One network for the actions and one of the same shape for the value. See `DensePolicy` for the arguments."""
+    """One network for the actions, and one of the same shape with ReLUs for the value.
+
+    :param value_lr_scale: how much faster the value learns. A value that lags misleads the policy.
+
+    See `DensePolicy` for the other arguments.
+    """
 
     defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": 0.01,
-        "gamma": 0.98,
+        "learning_rate": 0.007,
+        "gamma": 0.99,
         "n_episodes": 1,
         "episode_decay": 0.93,
         "min_weight": 0.01,
-        "gae_lambda": 0.85,
+        "gae_lambda": 0.93,
         "ent_coef": 0.0,
         "batch_size": None,
         "split_at_rewards": False,
@@ -56,18 +62,36 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         activation_fn: type[nn.Module] = nn.Tanh,
         normalize_observations: bool = True,
         log_std_init: float = -0.5,
+        value_lr_scale: float = 3.0,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(observation_space, action_space, net_arch, activation_fn, normalize_observations, log_std_init)
-        self.value_net = make_mlp([self.n_inputs, *net_arch, 1], activation_fn)
+        check_number("value_lr_scale", value_lr_scale, least=0)
+        self.value_net = make_mlp([self.n_inputs, *net_arch, 1], nn.ReLU)
         self.return_normalizer = Normalizer(1)
         # Every action starts equally likely, and every state starts at the average value.
         for parameter in (*self.net[-1].parameters(), *self.value_net[-1].parameters()):
             nn.init.zeros_(parameter)
-        options: dict[str, Any] = {"fused": True} if optimizer_class is th.optim.Adam else {}
+        # Little momentum: the gradient turns with each new episode.
+        options: dict[str, Any] = {"fused": True, "betas": (0.7, 0.999)} if optimizer_class is th.optim.Adam else {}
         options.update(optimizer_kwargs or {}, lr=lr_schedule(1))
-        self.optimizer = optimizer_class(self.parameters(), **options)
+        value_group = {"params": list(self.value_net.parameters()), "lr_scale": value_lr_scale}
+        self.optimizer = optimizer_class([{"params": self.actor_parameters()}, value_group], **options)
+
+    def observe(self, rows: np.ndarray) -> None:
+        """Also cancel, in the first biases, the move of the inputs' mean.
+
+        Otherwise a policy that drifts moves the mean, which moves its idea of the centre, and it drifts further.
+        """
+        if self.normalizer is None or not self.normalizer.n_rows:
+            return super().observe(rows)
+        old_mean = self.normalizer.moments()[0].copy()
+        super().observe(rows)
+        shift = th.from_numpy(self.normalizer.standardize(old_mean[None])[0]).to(self.device)
+        first_layers: tuple[Any, ...] = self.net[0], self.value_net[0]
+        for layer in first_layers:
+            layer.bias.data -= layer.weight.data @ shift
 
     def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
         inputs = th.from_numpy(features).to(self.device)

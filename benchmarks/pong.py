@@ -1,0 +1,210 @@
+"""Pong from the screen: the shipped recipe, its variants, and PPO on the same env."""
+
+import time
+from typing import Any
+
+import numpy as np
+import psutil
+import torch as th
+from matplotlib.figure import Figure
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import LinearSchedule
+
+from benchmarks.curves import plot_curves
+from benchmarks.harness import IMAGES, in_processes, ratio_interval, seeds, table, target_table
+from sb3_arena import REINFORCE, make_vec_env
+from sb3_arena.envs.pong.emulators import Emulators
+from sb3_arena.zoo import load_config
+from sb3_arena.zoo.evaluation import evaluate
+
+PONG = "sb3_arena/Pong-v0"
+RECIPE = load_config("reinforce", PONG)
+POINTS_WINDOW = 400
+
+
+class _Record(BaseCallback):
+    """Notes the score at which the latest points are being won, which does not lag as whole games do, and memory."""
+
+    def __init__(self, seconds: float = np.inf, goal: float = np.inf) -> None:
+        super().__init__()
+        self.deadline, self.goal = time.perf_counter() + seconds, goal
+        self.points: list[float] = []
+        self.steps: list[int] = []
+        self.scores: list[float] = []
+        self.megabytes: list[float] = []
+
+    def _on_step(self) -> bool:
+        rewards = self.locals["rewards"]
+        self.points += rewards[rewards != 0].tolist()
+        if self.n_calls % 100 == 0 and len(self.points) >= POINTS_WINDOW:
+            won = self.points[-POINTS_WINDOW:].count(1)
+            self.steps.append(self.num_timesteps)
+            self.scores.append(21 * (2 * won - POINTS_WINDOW) / max(won, POINTS_WINDOW - won))
+        if self.n_calls % 1000 == 0:
+            process = psutil.Process()
+            self.megabytes.append(sum(each.memory_info().rss for each in [process, *process.children()]) / 2**20)
+        return time.perf_counter() < self.deadline and not (self.scores and self.scores[-1] >= self.goal)
+
+
+def _score(model: Any, seed: int, env_kwargs: dict[str, Any]) -> float:
+    env = make_vec_env(PONG, 30, env_kwargs=env_kwargs)
+    score = evaluate(model, env, 30, True, seed + 10**6, 27_000).mean
+    env.close()
+    return score
+
+
+def _train(seed: int, env_kwargs: dict[str, Any], settings: dict[str, Any], picture: bool = False) -> dict[str, Any]:
+    start, record = time.perf_counter(), _Record()
+    env = make_vec_env(PONG, RECIPE.n_envs, env_kwargs=env_kwargs)
+    model = REINFORCE("PongPolicy", env, seed=seed, **settings)
+    built = time.perf_counter()
+    model.learn(RECIPE.n_timesteps, record)
+    end = time.perf_counter()
+    env.close()
+    if picture:
+        _draw_weights(model)
+    return {
+        "seconds": end - start,
+        "rate": model.num_timesteps / (end - built),
+        "score": _score(model, seed, env_kwargs),
+        "curve": (record.steps, record.scores),
+        "megabytes": record.megabytes,
+    }
+
+
+def _draw_weights(model: REINFORCE) -> None:
+    """The hidden units that sway the choice most: what each makes of a pixel lit in this frame."""
+    policy: Any = model.policy
+    weights = policy.hidden_weights.detach().numpy().reshape(2, 80, 80, -1)[1]
+    readout = policy.output.weight.detach().numpy()[0]
+    figure = Figure((10, 5.4), layout="constrained")
+    for axes, unit in zip(figure.subplots(2, 4).flat, np.argsort(-readout)[[0, 1, 2, 3, -1, -2, -3, -4]], strict=True):
+        reach = np.quantile(abs(weights[..., unit]), 0.99)
+        axes.imshow(weights[..., unit], cmap="RdBu_r", vmin=-reach, vmax=reach)
+        axes.set(title=f"Unit {unit}: votes {'up' if readout[unit] > 0 else 'down'}", xticks=[], yticks=[])
+    figure.savefig(IMAGES / "pong-weights.png", dpi=70)
+
+
+def _bare_rate() -> float:
+    game = Emulators(1, whole_screen=False).games[0]
+    start = time.perf_counter()
+    for frame in range(80_000):
+        game.act(3 + frame // 20 % 2)
+        if frame % 4 == 0 and game.game_over():
+            game.reset_game()
+    return 20_000 / (time.perf_counter() - start)
+
+
+def recipe() -> str:
+    runs = in_processes(_train, [(seed, {}, {}, seed == seeds(1)[0]) for seed in seeds(3)], workers=1)
+    bare = sum(in_processes(_bare_rate, [(), ()]))
+    score, seconds, rate = (float(np.median([run[key] for run in runs])) for key in ("score", "seconds", "rate"))
+    memory = runs[0]["megabytes"]
+    peak, half = max(max(run["megabytes"]) for run in runs), len(memory) // 2
+    outcome = f"{score:+.1f} in {seconds:.0f} s and {RECIPE.n_timesteps:,} steps"
+    targets = [
+        ("Score", "+19 in 150 s and 600,000 steps", outcome, score >= 19 and seconds <= 150),
+        ("Score, the further aim", "+20 in 60 s", "the same run", score >= 20 and seconds <= 60),
+        (
+            "Steps a second, training",
+            "75% of two bare emulators",
+            f"{rate / bare:.0%} of {bare:,.0f}",
+            rate >= 0.75 * bare,
+        ),
+        ("Memory, all processes", "under 1,500 MB", f"{peak:.0f} MB at most", peak < 1500),
+    ]
+    rows = [
+        (s, f"{r['score']:+.1f}", f"{r['seconds']:.0f}", f"{r['rate']:,.0f}")
+        for s, r in zip(seeds(3), runs, strict=True)
+    ]
+    image = plot_curves("pong-learning", {"Pong": {"REINFORCE": [run["curve"] for run in runs]}}, "Steps")
+    return f"""## Pong: the recipe
+
+The shipped config on both cores. The score is the deterministic policy's mean over 30 fresh games, and the time runs from
+making the env to the end of `learn`. Targets are judged on the median of the seeds.
+
+{table(("Seed", "Score", "Seconds", "Steps a second"), rows)}
+
+{target_table(targets)}
+
+In the first run, memory averaged {np.mean(memory[half : half + 3]):.0f} MB at half time and {np.mean(memory[-3:]):.0f} MB at the end. The curve is the game
+score that the last {POINTS_WINDOW} points of training play amount to.
+
+![Pong's learning curve: median and quartiles]({image})
+"""
+
+
+def _train_ppo(seed: int, seconds: float) -> tuple[float, int]:
+    record, env = _Record(seconds), make_vec_env(PONG, 8)
+    settings: dict[str, Any] = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01, "clip_range": 0.1}
+    model = PPO("MlpPolicy", env, 2.5e-4, seed=seed, device="cpu", **settings).learn(10**7, record)
+    env.close()
+    return _score(model, seed, {}), model.num_timesteps
+
+
+def variants() -> str:
+    (seed,) = seeds(1)
+    changes: dict[str, tuple[dict, dict]] = {
+        "Sticky actions at 0.25": ({"sticky_actions": 0.25}, {}),
+        "The whole screen": ({"observation": "screen"}, {}),
+        "Positions": ({"observation": "positions"}, {}),
+        "Sigmoid": ({}, {"policy_kwargs": {"activation": "sigmoid"}}),
+    }
+    runs = in_processes(_train, [(seed, *change) for change in changes.values()], workers=1)
+    rows = [
+        (name, f"{run['score']:+.1f}", f"{run['seconds']:.0f}", f"{RECIPE.n_timesteps:,}")
+        for name, run in zip(changes, runs, strict=True)
+    ]
+    seconds = runs[0]["seconds"]
+    ((score, steps),) = in_processes(_train_ppo, [(seed, seconds)])
+    rows.append(("SB3's PPO with `MlpPolicy`, on the court", f"{score:+.1f}", f"{seconds:.0f}", f"{steps:,}"))
+    return f"""## Pong: variants
+
+One change to the recipe each, with no tuning of its own, scored as above on one seed, so differences of a few points mean
+little. PPO has rl_zoo3's Atari settings, held at their starting values, and as long as the first row took.
+
+{table(("", "Score", "Seconds", "Steps"), rows)}
+"""
+
+
+DECAY_GOAL, DECAY_STEPS = 0, 500_000
+DECAY_RATES = {"Decay": (0.003, 0.006), "No decay": (0.003, 0.006, 0.012)}
+
+
+def _curve_to_draw_level(variant: str, learning_rate: float, seed: int, steps: int) -> tuple[list[int], list[float]]:
+    th.set_num_threads(1)
+    record, settings = _Record(goal=DECAY_GOAL), {} if variant == "Decay" else {"episode_decay": 0}
+    # The same schedule whatever the run's length.
+    schedule = LinearSchedule(learning_rate, learning_rate * (1 - steps / DECAY_STEPS), 1)
+    REINFORCE("PongPolicy", make_vec_env(PONG, RECIPE.n_envs), schedule, seed=seed, **settings).learn(steps, record)
+    return record.steps, record.scores
+
+
+def decay() -> str:
+    trials = [(variant, rate, 0, 160_000) for variant, rates in DECAY_RATES.items() for rate in rates]
+    merit = {
+        trial[:2]: (-steps[-1], np.mean(scores[-5:]))
+        for trial, (steps, scores) in zip(trials, in_processes(_curve_to_draw_level, trials), strict=True)
+    }
+    rates = {name: max(options, key=lambda rate: merit[name, rate]) for name, options in DECAY_RATES.items()}
+    calls = [(name, rates[name], seed, DECAY_STEPS) for name in ("No decay", "Decay") for seed in seeds(3)]
+    curves = in_processes(_curve_to_draw_level, calls)
+    runs = {"Decay": curves[3:], "No decay": curves[:3]}
+    needed = {name: [steps[-1] for steps, _ in each] for name, each in runs.items()}
+    rows = [
+        (name, rates[name], ", ".join(f"{s[-1]:,}" + " (cut off)" * (r[-1] < DECAY_GOAL) for s, r in each))
+        for name, each in runs.items()
+    ]
+    return f"""## Pong: decay against no decay
+
+Steps until training play draws level over {POINTS_WINDOW} points, on 3 seeds. "No decay" is `episode_decay=0`: one pass over
+each batch of rallies. Each side has the starting learning rate that did best in 160,000 steps on one other seed, of
+{DECAY_RATES["Decay"]} with decay and {DECAY_RATES["No decay"]} without. A run that is cut off counts as its limit.
+
+{table(("", "Learning rate", "Steps"), rows)}
+
+No decay / decay: {ratio_interval(needed["No decay"], needed["Decay"])}, a bootstrap interval that 3 seeds make rough. The aim was 2x.
+
+![Median training score and quartiles; a finished run keeps its last score]({plot_curves("pong-decay", {"Pong": runs}, "Steps")})
+"""

@@ -1,0 +1,31 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SHIPPED = {"sb3_arena": "sb3_arena", "zoo_configs": "sb3_arena/zoo_configs"}
+
+
+def test_the_wheel_holds_everything_and_trains_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in "sb3_arena", "zoo_configs", "tuning":
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, source)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    for folder, home in SHIPPED.items():
+        files = [path.relative_to(source / folder) for path in (source / folder).rglob("*") if path.is_file()]
+        assert [path for path in files if not (site / home / path).exists()] == []
+
+    program = (
+        f"import sys; sys.path.insert(0, {str(site)!r}); import sb3_arena.zoo_configs as configs; "
+        f"assert configs.__file__.startswith({str(site)!r}); from sb3_arena.cli import main; sys.exit(main())"
+    )
+    train = ["train", "--algo", "cem", "--env", "CartPole-v1", "-n", "20000"]
+    subprocess.run([sys.executable, "-c", program, *train], cwd=tmp_path, check=True)
+    assert (tmp_path / "logs/cem/CartPole-v1_1/CartPole-v1.zip").exists()
