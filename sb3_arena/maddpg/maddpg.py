@@ -27,6 +27,7 @@ from sb3_arena.maddpg.noise import PERSISTENCE, decayed, next_noise
 from sb3_arena.maddpg.policies import MlpPolicy
 from sb3_arena.maddpg.replay import JointReplay, flip_at_random
 
+PENALTY_HALF_LIFE = 700
 _REPLAY_KIND = "MADDPG replay buffer"
 
 
@@ -40,20 +41,23 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     :param tau: the share of the way that target networks move after each update.
     :param n_steps: how many rewards a target sums before it trusts the critic.
     :param updates_per_step: updates for each transition gathered: 0.25 is one for every four.
+    :param opening_updates: each of an episode's first so many steps earns one more update. Agents that still fail
+        early thus learn more from each step, and agents that have long episodes spend little time on updates.
     :param policy_delay: critic updates for each actor update.
     :param symmetry: mirror images to learn from: the env's own ("auto"), one or several given here, or None.
     :param shared_actor: one actor for all agents. "auto" shares if the env declares a symmetry that swaps agents.
     :param critic: one "central" network, or one "per_agent".
     :param team_reward: all agents raise the sum of their rewards. "auto" does so if the env says it is `cooperative`.
     :param reward_scale: multiplies rewards for the critics. "auto" makes the largest seen so far 1 in size.
-    :param saturation_penalty: the weight of the actors' squared outputs before tanh in their loss.
+    :param saturation_penalty: the first weight of the actors' squared outputs before tanh in their loss. It keeps
+        them from running to the bounds after an untrained critic, and soon fades to `final_saturation_penalty`.
     :param noise_std: the first deviation of the noise, on actions in [-1, 1]; or a schedule, which is used as it is.
     :param noise_half_life: the steps in which the deviation goes half way to `final_noise_std`. None keeps it fixed.
     """
 
     kind = "MADDPG"
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MlpPolicy}
-    state_names = ("n_transitions", "largest_reward", "noise")
+    state_names = ("n_transitions", "largest_reward", "noise", "episode_steps")
     policy: MlpPolicy
     replay_buffer: JointReplay | None  # type: ignore[assignment]
 
@@ -65,20 +69,22 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         critic_learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
         learning_starts: int = 300,
-        batch_size: int = 128,
-        tau: float = 0.05,
+        batch_size: int = 96,
+        tau: float = 0.07,
         gamma: float = 0.98,
-        n_steps: int = 4,
-        updates_per_step: float = 0.5,
+        n_steps: int = 3,
+        updates_per_step: float = 0.2,
+        opening_updates: int = 20,
         policy_delay: int = 2,
         symmetry: Symmetries | Literal["auto"] | None = "auto",
         shared_actor: bool | Literal["auto"] = "auto",
         critic: Literal["central", "per_agent"] = "central",
         team_reward: bool | Literal["auto"] = "auto",
         reward_scale: float | Literal["auto"] = "auto",
-        saturation_penalty: float = 1e-3,
+        saturation_penalty: float = 0.1,
+        final_saturation_penalty: float = 5e-4,
         noise_type: Literal["normal", "ornstein-uhlenbeck"] = "normal",
-        noise_std: float | Schedule = 0.5,
+        noise_std: float | Schedule = 0.6,
         final_noise_std: float = 0.05,
         noise_half_life: float | None = 1000,
         policy_kwargs: dict[str, Any] | None = None,
@@ -110,6 +116,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         )
         self.critic_learning_rate = critic_learning_rate
         self.updates_per_step = updates_per_step
+        self.opening_updates = opening_updates
         self.policy_delay = policy_delay
         self.symmetry = symmetry
         self.shared_actor = shared_actor
@@ -117,6 +124,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         self.team_reward = team_reward
         self.reward_scale = reward_scale
         self.saturation_penalty = saturation_penalty
+        self.final_saturation_penalty = final_saturation_penalty
         self.noise_type = noise_type
         self.noise_std = noise_std
         self.final_noise_std = final_noise_std
@@ -132,12 +140,13 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     def _check_settings(self) -> None:
         for name in "buffer_size", "batch_size", "n_steps", "policy_delay":
             check_count(name, getattr(self, name))
-        check_count("learning_starts", self.learning_starts, least=0)
+        for name in "learning_starts", "opening_updates":
+            check_count(name, getattr(self, name), least=0)
         check_number("tau", self.tau, above=0, most=1)
         check_number("gamma", self.gamma, least=0, most=1)
         check_number("updates_per_step", self.updates_per_step, above=0)
-        check_number("saturation_penalty", self.saturation_penalty, least=0)
-        check_number("final_noise_std", self.final_noise_std, least=0)
+        for name in "saturation_penalty", "final_saturation_penalty", "final_noise_std":
+            check_number(name, getattr(self, name), least=0)
         check_choice("critic", self.critic, ["central", "per_agent"])
         check_choice("noise_type", self.noise_type, PERSISTENCE)
         for name in "learning_rate", "critic_learning_rate", "noise_std":
@@ -173,7 +182,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         # Unlike num_timesteps this is never reset, so that a second call of learn() does not play at random again.
         self.n_transitions = 0
         self.largest_reward = 0.0
-        self.noise = np.zeros(0, np.float32)
+        self.noise, self.episode_steps = np.zeros(0, np.float32), np.zeros(0, np.int64)
 
     def _find_symmetries(self) -> list[Symmetry]:
         if self.symmetry == "auto":
@@ -213,6 +222,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         self.symmetries = self._find_symmetries()
         self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
         if restarts:
+            self.episode_steps = np.zeros(env.num_envs, np.int64)
             self.noise = self.rng.standard_normal((env.num_envs, policy.n_agents, policy.action_size), np.float32)
         check_finite("the env's observations", self._last_obs)
         callback.on_training_start(locals(), globals())
@@ -279,20 +289,23 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         self.replay_buffer.add(observations, actions, rewards, next_observations, terminated, dones)
         self.largest_reward = max(self.largest_reward, largest)
         self.n_transitions += len(dones)
+        self.episode_steps += 1
         self._last_obs, self._last_original_obs = new_obs, raw_new_obs
 
     def _updates_due(self) -> int:
         """How many updates the last step has earned. A model loaded without its replay buffer first refills that."""
         assert self.replay_buffer is not None
-        n_new = min(self.n_envs, self.replay_buffer.n_added - min(self.learning_starts, self.buffer_size))
-        n_earning = self.n_transitions - self.learning_starts
-        n_earned_before = max(n_earning - n_new, 0)
-        return max(
-            math.floor(n_earning * self.updates_per_step) - math.floor(n_earned_before * self.updates_per_step), 0
-        )
+        n_past_warm_up = self.n_transitions - self.learning_starts
+        n_past_refill = self.replay_buffer.n_added - min(self.learning_starts, self.buffer_size)
+        n_earning = min(self.n_envs, n_past_warm_up, n_past_refill)
+        if n_earning <= 0:
+            return 0
+        before, now = (math.floor(n * self.updates_per_step) for n in (n_past_warm_up - n_earning, n_past_warm_up))
+        return now - before + int(np.count_nonzero(self.episode_steps[-n_earning:] <= self.opening_updates))
 
     def _end_episodes(self, dones: np.ndarray, infos: list[dict[str, Any]], log_interval: int | None) -> None:
         self.noise[dones] = self.rng.standard_normal(self.noise[dones].shape, np.float32)
+        self.episode_steps[dones] = 0
         n_before = self._episode_num
         self._update_info_buffer(infos, dones)
         if log_interval and self._episode_num // log_interval > n_before // log_interval:
@@ -305,6 +318,8 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         """Make `gradient_steps` updates, each on a new batch."""
         policy = self.policy
         actor_rate, critic_rate = self._scheduled("learning_rate"), self._scheduled("critic_learning_rate")
+        n_steps = max(self.n_transitions - self.learning_starts, 0)
+        penalty = decayed(self.saturation_penalty, self.final_saturation_penalty, PENALTY_HALF_LIFE, n_steps)
         for _ in range(gradient_steps):
             features, actions, rewards, next_features, discounts = self._sample(batch_size)
             targets = bellman_targets(policy, rewards, discounts, next_features)
@@ -317,7 +332,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
 
             self._n_updates += 1
             if self._n_updates % self.policy_delay == 0:
-                value, gradient = actor_gradient(policy, features, self.saturation_penalty)
+                value, gradient = actor_gradient(policy, features, penalty)
                 self.actor_optimizer.step(policy.actor.weights, gradient, actor_rate)
                 policy.actor_target.follow(policy.actor, self.tau)
                 self.logger.record_mean("train/actor_loss", -value)

@@ -80,6 +80,9 @@ class Network(nn.Module):
             bound = 3e-3 if depth == len(self.shapes) else layer[0].shape[1] ** -0.5
             for part in layer:
                 part.uniform_(-bound, bound)
+            if depth - 1 == joining_layer:
+                # Scaled by their own number, or a few joining inputs would be lost among the many others.
+                layer[0][:, -n_joining:].uniform_(-(n_joining**-0.5), n_joining**-0.5)
         self._views: tuple[int, list[Layer]] = 0, []
 
     def __getstate__(self) -> dict[str, Any]:
