@@ -56,7 +56,10 @@ ALGORITHMS = {
     "cem": Case("CEM", "MlpPolicy", "CartPole-v1", {"pop_size": 4, "n_top": 2}),
     "reinforce": Case("REINFORCE", "MlpPolicy", "Pendulum-v1", {"episode_decay": 0.5}),
     "pong": Case(
-        "REINFORCE", "PongPolicy", "sb3_arena/Pong-v0", {"n_episodes": 2, "policy_kwargs": {"hidden_units": 8}}
+        "REINFORCE",
+        "PongPolicy",
+        "sb3_arena/Pong-v0",
+        {"n_episodes": 2, "learning_rate": 1e-3, "policy_kwargs": {"hidden_units": 8}},
     ),
     "maddpg": Case(
         "MADDPG",

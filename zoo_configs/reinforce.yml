@@ -9,8 +9,8 @@ default:
 # PongPolicy's defaults are this recipe's settings.
 sb3_arena/Pong-v0:
   policy: PongPolicy
-  n_timesteps: 500000
-  n_envs: 32
+  n_timesteps: 450000
+  n_envs: 16
 
 CartPole-v1:
   policy: MlpPolicy

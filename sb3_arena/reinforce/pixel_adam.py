@@ -1,8 +1,8 @@
 """Adam for the pixel layer: it touches only the rows of lit pixels, and moves seldom-lit ones further.
 
-A paddle's pixels are lit in one picture in ten, and any one of the ball's in one in 2,500. At one step size the paddles'
-rows thrash before the ball's have moved. So each row's step is divided by the square root of how often its pixel is lit,
-which is the deviation that standardising the input would divide by.
+A paddle's pixels are lit in one picture in ten, and any one of the ball's in one in 2,500. At one step size the
+paddles' rows thrash before the ball's have moved. So each row's step is divided by the square root of how many times
+its pixel has been lit, as the error of an average is. Well-trodden paths settle, and new ones stay quick to learn.
 """
 
 from typing import Any
@@ -13,8 +13,10 @@ import torch as th
 from sb3_arena.common.compiled import compiled
 from sb3_arena.reinforce.pixels import count_lit
 
-# A pixel counts as lit at least this often, which caps its step.
-LEAST_FREQUENCY = 3e-4
+# A pixel counts as lit at least this many times, which caps its step.
+LEAST_COUNT = 18
+# For this many pictures, counts are scaled up to what they would then be, so that the first steps are not huge.
+WARM_UP_PICTURES = 60_000
 
 
 @compiled
@@ -54,9 +56,11 @@ class PixelAdam(th.optim.Adam):
         """Set the step sizes of the rows of `weights` by these pictures and all earlier ones."""
         state, new_counts = self._pixel_state(weights), np.zeros(len(weights), np.float32)
         count_lit(packed, new_counts)
-        frequencies = state["lit_counts"].add_(th.from_numpy(new_counts)) / state["n_pictures"].add_(len(packed))
+        counts = state["lit_counts"].add_(th.from_numpy(new_counts))
+        n_pictures = state["n_pictures"].add_(len(packed)).item()
+        shares = (counts * max(WARM_UP_PICTURES / n_pictures, 1)).clamp(min=LEAST_COUNT) / WARM_UP_PICTURES
         # The more pixels are lit at once, the more rows push each hidden unit together.
-        state["row_scales"] = (frequencies.clamp(min=LEAST_FREQUENCY) * frequencies.sum().clamp(min=1)).rsqrt()
+        state["row_scales"] = (shares * max(counts.sum().item() / n_pictures, 1)).rsqrt()
 
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:

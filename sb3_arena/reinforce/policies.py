@@ -49,6 +49,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "min_weight": 0.01,
         "gae_lambda": 0.93,
         "ent_coef": 0.0,
+        "vf_coef": 0.5,
         "batch_size": None,
         "split_at_rewards": False,
     }

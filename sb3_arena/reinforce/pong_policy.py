@@ -8,6 +8,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from sb3_arena.common.checks import check_choice, check_count, check_number
@@ -24,7 +25,6 @@ from sb3_arena.reinforce.policies import ReinforcePolicy
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 # About this many pixels of the court are lit at once, and only those add to a hidden unit.
 _TYPICAL_LIT_PIXELS = 70
-INIT = 3.0
 
 
 @saved_as("PongPolicy")
@@ -42,13 +42,15 @@ class PongPolicy(ReinforcePolicy):
 
     optimizer: PixelAdam
     defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": 1e-3,
-        "gamma": 0.98,
-        "n_episodes": 32,
-        "episode_decay": 0.8,
+        "learning_rate": LinearSchedule(5e-3, 5e-4, 1),
+        "gamma": 0.99,
+        "n_episodes": 16,
+        "episode_decay": 0.78,
         "min_weight": 0.1,
-        "gae_lambda": 0.9,
-        "ent_coef": 0.01,
+        "gae_lambda": 0.93,
+        "ent_coef": 0.003,
+        # The value shares the hidden layer, and at more than this its noise drowns the policy's signal.
+        "vf_coef": 0.15,
         "batch_size": 512,
         "split_at_rewards": True,
     }
@@ -80,7 +82,7 @@ class PongPolicy(ReinforcePolicy):
         self.return_normalizer = Normalizer(1)
         self.head = Bernoulli(())
 
-        spread = INIT / math.sqrt(_TYPICAL_LIT_PIXELS if self.sees_pixels else n_inputs)
+        spread = 3 / math.sqrt(_TYPICAL_LIT_PIXELS if self.sees_pixels else n_inputs)
         self.hidden_weights = nn.Parameter(spread * th.randn(n_inputs, hidden_units))
         self.hidden_biases = nn.Parameter(th.zeros(hidden_units))
         self.activation = _ACTIVATIONS[activation]()

@@ -66,7 +66,7 @@ class REINFORCE(ArenaAlgorithm):
         baseline: Literal["none", "mean", "value"] = "value",
         gae_lambda: float | None = None,
         ent_coef: float | None = None,
-        vf_coef: float = 0.5,
+        vf_coef: float | None = None,
         batch_size: int | None = None,
         gradient_steps: int | None = None,
         split_at_rewards: bool | None = None,
@@ -95,7 +95,7 @@ class REINFORCE(ArenaAlgorithm):
             1.0 if gae_lambda is None and baseline != "value" else given_or_default("gae_lambda", gae_lambda)
         )
         self.ent_coef = given_or_default("ent_coef", ent_coef)
-        self.vf_coef = vf_coef
+        self.vf_coef = given_or_default("vf_coef", vf_coef)
         self.batch_size = given_or_default("batch_size", batch_size)
         self.gradient_steps = gradient_steps
         self.split_at_rewards = given_or_default("split_at_rewards", split_at_rewards)
