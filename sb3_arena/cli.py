@@ -157,8 +157,8 @@ def _add_plot(parser: argparse.ArgumentParser) -> None:
 def _add_export(parser: argparse.ArgumentParser) -> None:
     _add_agent_flags(parser)
     add = parser.add_argument
-    add("--format", choices=["onnx", "pth"], default="onnx", help="policy.onnx (default) or checkpoint_actor.pth")
-    add("-o", "--output", metavar="FOLDER", help="default: the run's; for --pretrained, this one")
+    add("--format", choices=commands.EXPORT_FILES, help="policy.onnx (default) or checkpoint_actor.pth")
+    add("-o", "--output", metavar="PATH", help="a .onnx or .pth file, or a folder (default: the run's)")
 
 
 def _launch_zoo(args: argparse.Namespace) -> None:

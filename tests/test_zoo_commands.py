@@ -274,3 +274,18 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--conf-file" in result.stdout
     assert not {"torch", "numba", "optuna"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+@pytest.mark.filterwarnings("ignore:No .* ended")
+def test_a_shorter_form_of_the_id_is_still_the_runs_own_env(cli):
+    cli("train --algo cem --env gymnasium:CartPole-v1 -n 100 --env-kwargs max_episode_steps:3 --eval-freq -1")
+    for env_id in "CartPole", "CartPole-v1":
+        assert json.loads(cli(f"evaluate logs/cem/CartPole-v1_1 --env {env_id} --json").out)["mean"] == 3
+    assert json.loads(cli("evaluate --env CartPole-v1 --json").out)["env"] == "gymnasium:CartPole-v1"
+    assert "is a model already" in cli("evaluate logs/cem/CartPole-v1_1/CartPole-v1.zip --load-best", 1).err
+
+
+def test_bad_evaluation_settings_are_refused_before_training(cli):
+    error = cli("train --algo cem --env CartPole-v1 -n 100 --eval-env-kwargs max_episode_steps:-5", 1).err
+    assert "max_episode_steps" in error
+    assert not Path("logs").exists()

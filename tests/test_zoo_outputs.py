@@ -205,3 +205,11 @@ def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_pipe(capsys, monkeypatch
     monkeypatch.setattr(sys, "stderr", Terminal())
     train(CARTPOLE)
     assert re.search(r"\r100%\|.*score [\d.]+.* left", sys.stderr.getvalue())
+
+
+def test_export_takes_a_file_or_a_folder(cli):
+    train(CARTPOLE, seed=0, eval_freq=-1, verbose=0)
+    cli("export -o actor.pth")
+    cli("export -o v1.0 --format pth")
+    assert th.equal(th.load("actor.pth")["fc1.weight"], th.load("v1.0/checkpoint_actor.pth")["fc1.weight"])
+    assert "End its name with .pth" in cli("export -o agent.onnx --format pth", 1).err

@@ -187,3 +187,12 @@ def test_what_cannot_be_resumed_says_why(cli):
     arguments = RUN / "CartPole-v1/args.yml"
     arguments.write_text(arguments.read_text().replace("format_version: 1", "format_version: 99"))
     assert "Upgrade sb3_arena" in cli(f"evaluate {RUN}", 1).err
+
+
+def test_an_unfinished_extension_is_played_from_its_checkpoint():
+    stop = {f"{SignalAt.__module__}.SignalAt": {"step": 3000, "number": int(signal.SIGINT)}}
+    train(CEM.overlay({"callback": stop}), seed=0, eval_freq=-1, verbose=0)
+    resume(RUN, 4000)
+    assert load_agent(RUN).model.num_timesteps == 3000
+    resume(RUN)
+    assert RunFolder.open(RUN).pick_model().name == "CartPole-v1.zip"

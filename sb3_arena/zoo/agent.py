@@ -6,27 +6,30 @@ from typing import Any
 
 from sb3_arena.zoo.classes import import_packages
 from sb3_arena.zoo.config import Config, load_config
-from sb3_arena.zoo.env_ids import ADAPTERS, folder_name, is_unity
+from sb3_arena.zoo.env_ids import ADAPTERS, folder_name, full_id, is_unity
 from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.run_folder import RunFolder
 
 
-def _is_other_env(env_id: str | None, arguments: dict[str, Any]) -> bool:
-    """A Unity build that has moved is still the same env."""
-    return env_id is not None and folder_name(env_id) != folder_name(arguments["env"])
+def _env_to_play(env_id: str | None, arguments: dict[str, Any]) -> tuple[str, bool]:
+    """Its id, and whether it is another than the run's. A moved Unity build is not, nor is a shorter form of the id."""
+    import_packages(arguments.get("gym_packages") or [])
+    own = arguments["env"]
+    if env_id is None or env_id == own.rpartition(":")[2]:
+        return own, False
+    return env_id, folder_name(full_id(env_id)) != folder_name(own)
 
 
 def read_config(run: RunFolder, env_id: str | None = None, env_kwargs: Mapping[str, Any] | None = None) -> Config:
     """The run's config. On another env, ``env_kwargs`` are those that the default config has for that env."""
     arguments = run.read_arguments()
-    import_packages(arguments.get("gym_packages") or [])
-    moved = _is_other_env(env_id, arguments)
+    env_id, moved = _env_to_play(env_id, arguments)
     kept = arguments.get("env_kwargs") or {}  # rl_zoo3 keeps those of the command line here
-    if env_id and moved:
+    if moved:
         kept = load_config(arguments["algo"], env_id).values.get("env_kwargs") or {}
     return load_config(
         arguments["algo"],
-        env_id or arguments["env"],
+        env_id,
         run.settings / "config.yml",
         {"env_kwargs": None} if moved else None,
         {**kept, **(env_kwargs or {})},
@@ -51,9 +54,10 @@ def load_agent(
         raise ValueError(f"There is no model file {path}.")
     run = RunFolder.open(path.parent if path.is_file() else path)
     arguments = run.read_arguments()
-    if not _is_other_env(env_id, arguments):
+    played, moved = _env_to_play(env_id, arguments)
+    if not moved:
         env_kwargs = {**(arguments.get("eval_env_kwargs") or {}), **(env_kwargs or {})}
-    if watching and (played := env_id or arguments["env"]).partition(":")[0] in ADAPTERS:
+    if watching and played.partition(":")[0] in ADAPTERS:
         env_kwargs = {"render_mode": watching if is_unity(played) else "rgb_array", **(env_kwargs or {})}
     experiment = Experiment(read_config(run, env_id, env_kwargs), **options)
     experiment.load(path if path.is_file() else run.pick_model())

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sb3_arena.zoo.config import Config
     from sb3_arena.zoo.experiment import Experiment
 
+EXPORT_FILES = {"onnx": "policy.onnx", "pth": "checkpoint_actor.pth"}
 _CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_timesteps")
 
 
@@ -60,6 +61,8 @@ def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
         raise ValueError("Give either a run or --pretrained. Pick a pretrained agent with --env.")
     picks = args.load_best, args.load_checkpoint, args.load_last_checkpoint
     if args.run and Path(args.run).suffix == ".zip":
+        if picks != (False, None, False):
+            raise ValueError(f"{args.run} is a model already. Name its folder, or leave out the --load flag.")
         path = Path(args.run)
     elif args.run:
         path = RunFolder.open(args.run).pick_model(*picks)
@@ -116,11 +119,17 @@ def plot(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     from sb3_arena.zoo.export import export_actors, export_onnx
 
+    suffix = Path(args.output or "").suffix.lower().removeprefix(".")
+    names_a_file = suffix in EXPORT_FILES
+    kind = args.format or (suffix if names_a_file else "onnx")
+    if names_a_file and suffix != kind:
+        raise ValueError(f"--format {kind} cannot be written to {args.output}. End its name with .{kind}.")
     path, agent = _open_agent(args, device="cpu")
-    folder = Path(args.output or ("." if args.pretrained else path.parent))
+    output = Path(args.output or ("." if args.pretrained else path.parent))
+    file = output if names_a_file else output / EXPORT_FILES[kind]
     with agent:
-        if args.format == "pth":
-            print("Wrote", *export_actors(agent, folder))
+        if kind == "pth":
+            print("Wrote", *export_actors(agent, file))
         else:
-            difference = export_onnx(agent, folder / "policy.onnx")
-            print(f"Wrote {folder / 'policy.onnx'}. Under onnxruntime it matches predict to {difference:.1e}.")
+            difference = export_onnx(agent, file)
+            print(f"Wrote {file}. Under onnxruntime it matches predict to {difference:.1e}.")

@@ -168,11 +168,11 @@ def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
     ]
 
 
-def export_actors(agent: Experiment, folder: str | Path) -> list[Path]:
-    """Write ``checkpoint_actor.pth`` or, where each agent has its own actor, ``checkpoint_actor_0.pth`` and so on."""
+def export_actors(agent: Experiment, target: Path) -> list[Path]:
+    """Write ``target`` or, where each agent has its own actor, that name with ``_0``, ``_1`` and so on."""
     state_dicts = actor_state_dicts(agent)
     suffixes = [""] if len(state_dicts) == 1 else [f"_{number}" for number in range(len(state_dicts))]
-    paths = [Path(folder, f"checkpoint_actor{suffix}.pth") for suffix in suffixes]
+    paths = [target.with_stem(target.stem + suffix) for suffix in suffixes]
     for path, state_dict in zip(paths, state_dicts, strict=True):
         with atomic_write(path) as file:
             th.save(state_dict, file)

@@ -87,11 +87,16 @@ class RunFolder:
         elif last_checkpoint:
             choices = [*map(self.numbered_model, saved[-1:]), self.checkpoint]
         else:
-            choices = [self.final_model, self.checkpoint]
+            choices = [self.checkpoint] if self._is_being_extended() else [self.final_model, self.checkpoint]
         for path in choices:
             if path.is_file():
                 return path
         raise ValueError(f"{self.path} has no {choices[0].name}.")
+
+    def _is_being_extended(self) -> bool:
+        """A run writes its final model last, so a later checkpoint comes from a resume that has not finished."""
+        final, checkpoint = self.final_model, self.checkpoint
+        return final.exists() and checkpoint.exists() and checkpoint.stat().st_mtime_ns > final.stat().st_mtime_ns
 
     def write_settings(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         if not (self.settings / "command.txt").exists():

@@ -29,13 +29,17 @@ _SECONDS_BEFORE_EVALUATING = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
+def episodes_to_evaluate(experiment: Experiment, options: Options) -> int:
+    return options.eval_episodes or (20 if has_cheap_slots(experiment.training_env()) else 5)
+
+
 class Supervisor(BaseCallback):
     """On most steps it only compares two counters."""
 
     def __init__(self, experiment: Experiment, run: RunFolder, options: Options) -> None:
         super().__init__()
         self.experiment, self.run, self.options, self.model = experiment, run, options, experiment.model
-        self.n_episodes = options.eval_episodes or (20 if has_cheap_slots(experiment.training_env()) else 5)
+        self.n_episodes = episodes_to_evaluate(experiment, options)
         self.eval_freq = options.eval_freq or max(experiment.config.n_timesteps // AUTOMATIC_EVALUATIONS, 1)
         self.eval_freq *= options.evaluates
         # A target has to be looked for at fixed steps, or the machine's speed would decide where the run ends.

@@ -30,7 +30,7 @@ from sb3_arena.zoo.evaluation import Evaluation
 from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.options import Options
 from sb3_arena.zoo.run_folder import RunFolder
-from sb3_arena.zoo.supervisor import Supervisor
+from sb3_arena.zoo.supervisor import Supervisor, episodes_to_evaluate
 
 _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eval_env_kwargs", "vec_env"}
 
@@ -55,6 +55,8 @@ def train(config: Config, **flags: Any) -> Result:
     with _experiment(config, options) as experiment:
         if steps := _first_model(experiment, options).num_timesteps:
             experiment.config = config.overlay({"n_timesteps": steps + config.n_timesteps})
+        if options.eval_env_kwargs and options.evaluates:  # A bad one should not wait for the first evaluation.
+            experiment.evaluation_env(episodes_to_evaluate(experiment, options))
         run = RunFolder.create(options.log_folder, config.algo, config.env_id)
         with run.locked():
             return _train_in(run, experiment, options, {})
