@@ -147,6 +147,13 @@ def test_cameras_and_discrete_actions(tmp_path, settings):
             assert np.count_nonzero(masked.rollout_buffer.actions[16:]) == 16  # The second agent never chose 0.
 
 
+def test_scores_for_choices_never_pick_a_forbidden_one(tmp_path):
+    with closing(UnityVecEnv(build(tmp_path, n_continuous=1, branches=[3, 2]), n_players=2)) as env:
+        env.reset()
+        observations = env.step(np.tile([0.5, 1, -1, 0, 1, 0], (4, 1)))[0]
+        assert observations[:, 3:].tolist() == [[0.5, 0, 0], [0.5, 2, 0]] * 2  # Second agents may not choose 0.
+
+
 def test_cameras_need_graphics(tmp_path):
     with pytest.raises(ValueError, match="see nothing"):
         UnityVecEnv(build(tmp_path, camera="png"), no_graphics=True)
@@ -171,6 +178,9 @@ def test_the_stock_client_sees_what_ours_does(tmp_path):
         with closing(UnityVecEnv(source, behavior_name="Echo", seed=5)) as env:
             runs.append([env.reset(), *play(env, 12), env.action_masks()])
     assert sum(dones.sum() for _, _, dones, _ in runs[0][1:-1]) == 6 + 4 + 3 + 2
+    for run in runs:
+        for info in itertools.chain.from_iterable(step[3] for step in run[1:-1]):
+            info.get("episode", {}).pop("t", None)
     np.testing.assert_equal(*runs)
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from mlagents_envs.base_env import ActionSpec, BaseEnv, BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
+from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_arena import Symmetry
+from sb3_arena import MADDPG, Symmetry
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.envs.unity import UnityError
 
@@ -92,6 +93,7 @@ def test_an_ending_keeps_its_observation_and_reward(interrupted, apart, next_id)
     env = started([decide(0), decide(1)], *middle, [decide(1, 12, 1), decide(next_id, 21, 2)], decisions)
     observations, rewards, dones, infos = step(env)
     assert (observations.tolist(), rewards.tolist(), dones.tolist()) == ([[20], [11]], [4, 1], [True, False])
+    assert infos[0].pop("episode").items() > {"r": 4, "l": 1}.items()
     assert infos == [{"terminal_observation": [9], "TimeLimit.truncated": interrupted}, {}]
     assert step(env)[1].tolist() == [2.5, 1]  # With what the new episode earned before its first decision.
     assert step(env)[1].tolist() == [0.5, 1]
@@ -115,7 +117,8 @@ def test_reset_forgets_the_episodes_in_play_and_takes_new_ids():
     )
     step(env)
     assert env.reset().tolist() == [[[21], [31]]]
-    assert step(env)[3][0]["match_score"] == 3
+    (info,) = step(env)[3]
+    assert (info["match_score"], info["episode"]["l"]) == (3, 1)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -182,6 +185,17 @@ def test_a_match_follows_the_multi_agent_contract(rule, score):
     assert (observations.ravel().tolist(), dones.tolist()) == ([3, 0, 1, 2], [True, False])
     assert infos[0]["terminal_observation"].tolist() == [[53], [50]]
     assert (infos[0]["match_score"], infos[0]["TimeLimit.truncated"]) == (score, False)
+
+
+@pytest.mark.filterwarnings("error:.*Monitor", "ignore:.*nothing is learned")
+def test_logs_and_evaluations_hold_the_match_score_with_no_monitor():
+    def rallies():
+        rally = [decide(0, 0, 1), decide(1, 0, 2)], [end(0, 0, 1), end(1, 0, 2), *TWO]
+        return UnityVecEnv(Script(TWO, *rally * 2), agents_per_match=2, match_score="max")
+
+    model = MADDPG("MlpPolicy", rallies(), buffer_size=10).learn(4)
+    assert [(episode["r"], episode["l"]) for episode in model.ep_info_buffer] == [(4, 2)] * 2
+    assert evaluate_policy(model, rallies(), 2, return_episode_rewards=True) == ([4, 4], [2, 2])
 
 
 def test_several_sensors_and_pictures():
@@ -262,6 +276,8 @@ def test_other_behaviours_run_on_in_between():
     ("kwargs", "complaint"),
     [
         ({"behavior_name": "Strikr"}, "Did you mean 'Striker'"),
+        ({"behavior_name": 3}, "behavior_name must be"),
+        ({"additional_args": {"-level": 3}}, "additional_args must be a list"),
         ({"agents_per_match": 3}, "equal matches of 3"),
         ({"agents_per_match": 0}, "agents_per_match must be"),
         ({"matches": [[0, 1], [2, 9]]}, r"Their ids are .*\[0, 1, 2, 3\]"),

@@ -1,6 +1,7 @@
 """A Unity scene as a VecEnv."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
@@ -85,8 +87,11 @@ class UnityVecEnv(VecEnv):
         if port is not None:
             check_count("port", port)
             check_number("port", port, most=65535)
-        if isinstance(additional_args, str):
-            raise ValueError(f"additional_args must be a list, such as {additional_args.split()}, not one text.")
+        if not isinstance(additional_args, list | tuple):
+            raise ValueError(f"additional_args must be a list, such as ['-level', 3], not {additional_args!r}.")
+        names = behavior_name if isinstance(behavior_name, list | tuple) else [behavior_name]
+        if behavior_name is not None and not all(isinstance(name, str) for name in names):
+            raise ValueError(f"behavior_name must be a name or a list of names, not {behavior_name!r}.")
         if is_build:
             _refuse("a build, which gets a free port", port=port)
         else:
@@ -137,6 +142,7 @@ class UnityVecEnv(VecEnv):
         super().__init__(n_slots, self._layout.observation_space, self._layout.action_space)
         self._actions_shape = (n_slots, *(self.action_space.shape or ()))
         self._totals = np.zeros((n_slots, self._match_size))
+        self._n_steps, self._starts, self._start_time = 0, np.zeros(n_slots, int), time.time()
         self._ones = np.ones(self._match_size, np.float32)
 
     @property
@@ -201,7 +207,7 @@ class UnityVecEnv(VecEnv):
             elif not self._is_fresh:
                 self._stage.reset()
             self._is_fresh = False
-            self._totals[:] = 0
+            self._totals[:], self._starts[:] = 0, self._n_steps
             return self._observe()
         except BaseException as error:
             self._abandon(error)
@@ -213,7 +219,7 @@ class UnityVecEnv(VecEnv):
         actions = np.asarray(actions)
         if actions.shape != self._actions_shape:
             raise ValueError(f"Expected actions of shape {self._actions_shape}, not {actions.shape}.")
-        actions = self._layout.agent_actions(actions)
+        actions = self._layout.agent_actions(actions, self._stage.forbidden)
         try:
             self._stage.send_actions(actions)
         except BaseException as error:
@@ -224,10 +230,11 @@ class UnityVecEnv(VecEnv):
         try:
             rewards, endings = self._stage.finish_step()
             previous_parts, observations = self._parts, self._observe()
+            agent_rewards = rewards.reshape(self._totals.shape)
+            self._totals += agent_rewards
+            self._n_steps += 1
             infos: list[dict[str, Any]]
             if self._score:
-                agent_rewards = rewards.reshape(self._totals.shape)
-                self._totals += agent_rewards
                 infos = [{"agent_rewards": agent_rewards[slot]} for slot in range(self.num_envs)]
                 rewards = agent_rewards.dot(self._ones)  # Cheaper than sum().
             else:
@@ -258,7 +265,12 @@ class UnityVecEnv(VecEnv):
             infos[slot]["TimeLimit.truncated"] = all(ending.interrupted for ending in match)
             if self._score:
                 infos[slot]["match_score"] = float(self._score(self._totals[slot]))
-                self._totals[slot] = 0
+            infos[slot]["episode"] = {
+                "r": infos[slot].get("match_score", self._totals.item(slot, 0)),
+                "l": self._n_steps - self._starts.item(slot),
+                "t": time.time() - self._start_time,
+            }
+            self._totals[slot], self._starts[slot] = 0, self._n_steps
 
     def _observe(self) -> VecEnvObs:
         self._parts = self._layout.observe(self._stage.readings())
@@ -269,9 +281,8 @@ class UnityVecEnv(VecEnv):
 
     def action_masks(self) -> np.ndarray:
         """(slots, choices), or (slots, agents, choices): True where the scene allows a discrete choice."""
-        n_choices = sum(self._layout.behavior.branches)
-        allowed = ~np.concatenate([seating.forbidden(n_choices) for seating in self._stage.seatings])
-        return allowed.reshape(self.num_envs, self._match_size, n_choices) if self._score else allowed
+        allowed = ~self._stage.forbidden()
+        return allowed.reshape(self.num_envs, self._match_size, allowed.shape[1]) if self._score else allowed
 
     def _abandon(self, error: BaseException) -> None:
         """Half a step cannot be taken back, so the players go. `reset()` starts new ones."""
@@ -314,7 +325,8 @@ class UnityVecEnv(VecEnv):
         return [None if result is None else result[slot] for slot in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]
+        """Episodes are reported as a Monitor would. Told so, SB3 takes a match's score and not the sum of rewards."""
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
 
 def _refuse(what: str, **options: Any) -> None:

@@ -1,7 +1,7 @@
 """Between a behaviour's sensors and actuators and the spaces that SB3 knows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -65,7 +65,7 @@ class Layout:
             )
         return np.rint(values * 255).astype(np.uint8)
 
-    def agent_actions(self, actions: np.ndarray) -> np.ndarray:
+    def agent_actions(self, actions: np.ndarray, forbidden: Callable[[], np.ndarray]) -> np.ndarray:
         """A row for each slot -> a row for each agent: the continuous values, then the discrete choices."""
         _, n_continuous, branches = self.behavior
         if not self._is_box:
@@ -78,6 +78,7 @@ class Layout:
         if not math.isfinite(np.vdot(values, values)):
             raise FloatingPointError("NaN or infinity in the actions given to Unity. Check the policy's weights.")
         if branches:
-            continuous, *scores = np.split(values, np.cumsum([n_continuous, *branches[:-1]]), axis=1)
-            values = np.column_stack([continuous, *(branch.argmax(axis=1) for branch in scores)])
+            # A policy with a Box for actions cannot be given masks, so they are applied here.
+            scores = np.split(np.where(forbidden(), -np.inf, values[:, n_continuous:]), np.cumsum(branches)[:-1], 1)
+            values = np.column_stack([values[:, :n_continuous], *(branch.argmax(axis=1) for branch in scores)])
         return values

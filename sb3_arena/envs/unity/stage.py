@@ -124,6 +124,10 @@ class Stage:
             )
         self._n_behaviors[scene] = len(scene.behaviors)
 
+    def forbidden(self) -> np.ndarray:
+        """(seats, choices): True where the scene rules a discrete choice out."""
+        return np.concatenate([seating.forbidden(sum(self.behavior.branches)) for seating in self.seatings])
+
     def readings(self) -> list[np.ndarray]:
         if len(self.seatings) == 1:
             return self.seatings[0].readings()
