@@ -289,3 +289,8 @@ def test_bad_evaluation_settings_are_refused_before_training(cli):
     error = cli("train --algo cem --env CartPole-v1 -n 100 --eval-env-kwargs max_episode_steps:-5", 1).err
     assert "max_episode_steps" in error
     assert not Path("logs").exists()
+
+
+def test_evaluation_refuses_an_env_with_no_monitor():
+    with pytest.raises(ValueError, match="VecMonitor"):
+        evaluate(Idle(), DummyVecEnv([Counter]), 1, max_episode_steps=20)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count, check_finite
@@ -84,6 +85,8 @@ def evaluate(
     """
     check_count("The number of episodes", n_episodes)
     check_count("max_episode_steps", max_episode_steps)
+    if not (is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]):
+        raise ValueError("Evaluation reads its scores from a monitor. Use make_vec_env, or wrap the env in VecMonitor.")
     owed = (n_episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
     episodes: list[tuple[float, int]] = []
     n_cut = 0
