@@ -110,11 +110,21 @@ def test_a_generation_waits_for_its_slowest_member():
     assert model.num_timesteps == sum(env.get_attr("n_steps")) == 100
 
 
-def test_short_calls_to_learn_add_up():
-    model = CEM("MlpPolicy", Probe(length=5), pop_size=4, seed=0)
-    with pytest.warns(UserWarning, match="No generation ended"):
-        model.learn(12)
-    assert model.learn(12)._n_updates == 1
+@pytest.mark.filterwarnings("ignore:No generation ended")
+@pytest.mark.parametrize("env", [lambda: "CartPole-v1", lambda: gym.make("CartPole-v1")])
+def test_a_loop_of_short_calls_equals_one_long_call(env):
+    looped = CEM("MlpPolicy", env(), seed=0)
+    for _ in range(30):
+        assert looped.learn(60).num_timesteps == 60
+    np.testing.assert_array_equal(looped.std, CEM("MlpPolicy", env(), seed=0).learn(1800).std)
+
+
+@pytest.mark.filterwarnings("ignore:No generation ended")
+def test_games_that_something_else_has_stepped_are_played_again():
+    model = CEM("MlpPolicy", Probe(length=5), pop_size=3, seed=0).learn(7)
+    model.env.step(np.array([0]))
+    assert model.learn(9)._n_updates == 0
+    assert model.learn(1)._n_updates == 1
 
 
 def test_extra_noise_keeps_a_single_parent_searching_and_fades():

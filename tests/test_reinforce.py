@@ -5,6 +5,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
@@ -141,6 +142,23 @@ def test_a_time_limit_is_not_a_failure(baseline):
     assert last_return(Probe(length=10)) == 1
     # A reward of 1 for ever is worth 2.
     assert last_return(gym.wrappers.TimeLimit(Probe(length=99), 10)) == pytest.approx(2, abs=0.01)
+
+
+def test_a_first_reward_that_is_an_integer_does_not_round_the_rest():
+    class Uncast(VecEnvWrapper):
+        """Like SubprocVecEnv, passes on the env's own types."""
+
+        def reset(self):
+            self.rewards = iter([0, 0.5, 0.25])
+            return self.venv.reset().astype(int)
+
+        def step_wait(self):
+            observations, _, dones, infos = self.venv.step_wait()
+            return observations, np.array([next(self.rewards)]), dones, infos
+
+    model = REINFORCE("MlpPolicy", Uncast(DummyVecEnv([lambda: Probe(length=3)]))).learn(3)
+    assert model.store.steps.columns["rewards"].tolist() == [0, 0.5, 0.25]
+    assert model.store.steps.columns["rows"][1:].all()
 
 
 def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():

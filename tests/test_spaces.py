@@ -75,7 +75,8 @@ def test_learns_at_any_scale(algorithm, centre, reach):
         length=20,
         reward=lambda observation, action: float(action == (observation[0] > centre)),
     )
-    model = algorithm("MlpPolicy", env, seed=0).learn(3000 if algorithm is CEM else 600)
+    model = CEM("MlpPolicy", env, seed=0) if algorithm is CEM else REINFORCE("MlpPolicy", env, gamma=0, seed=0)
+    model.learn(3000 if algorithm is CEM else 600)
     assert evaluate_policy(model, Monitor(env))[0] > 16  # Guessing scores 10.
 
 
@@ -109,6 +110,10 @@ def test_predict_explains_wrong_input():
         model.predict(Probe().reset())
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         model.predict(np.zeros(4))
+    with pytest.raises(FloatingPointError, match="observation"):
+        model.predict(np.full(3, np.nan))
+    with pytest.raises(ValueError, match="not in Discrete"):
+        CEM("MlpPolicy", Probe(spaces.Discrete(4))).predict(4)
 
 
 class OldGymEnv(old_gym.Env):

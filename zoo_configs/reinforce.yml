@@ -12,6 +12,11 @@ sb3_arena/Pong-v0:
   n_timesteps: 450000
   n_envs: 16
 
+# ALE's own ids get PongPolicy's error, which names the id to use, and not a network of 100,800 dense inputs.
+atari:
+  policy: PongPolicy
+  n_timesteps: 450000
+
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 20000
@@ -22,14 +27,49 @@ Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 40000
   n_envs: 1
-  learning_rate: lin_0.005
-  gamma: 0.95
-  gae_lambda: 0.85
-  clip_range: 0.2
+  learning_rate: lin_0.00434
+  gamma: 0.9679
+  episode_decay: 0.8255
+  gae_lambda: 0.6773
+  clip_range: 0.207
+  policy_kwargs: {net_arch: [32, 32]}
 
+# With one episode to an update, about one seed in five settles on a policy that never reaches the goal.
 Acrobot-v1:
   policy: MlpPolicy
-  n_timesteps: 30000
+  n_timesteps: 100000
+  n_envs: 8
+  n_episodes: 8
+  learning_rate: lin_0.004
+  episode_decay: 0.9
+  gae_lambda: 0.9
+  clip_range: 0.3
+  ent_coef: 0.01
+
+# Wide noise finds the flag. MountainCar-v0 has no section: random play never gets there, so there is nothing to learn from.
+MountainCarContinuous-v0:
+  policy: MlpPolicy
+  n_timesteps: 300000
+  n_envs: 16
+  n_episodes: 8
+  gamma: 0.999
+  episode_decay: 0.8
+  gae_lambda: 0.98
+  policy_kwargs: {log_std_init: 0.5}
+
+# Random steps never reach the flag, so there would be nothing to learn from. Held for several steps, they sometimes do.
+# Scores are still those of the plain task.
+MountainCar-v0: &mountain-car
+  policy: MlpPolicy
+  n_timesteps: 12000
   n_envs: 1
+  env_wrapper:
+    - gymnasium.wrappers.RepeatAction: {num_repeats: 10}
+  n_episodes: 8
   learning_rate: lin_0.005
-  gae_lambda: 0.85
+  episode_decay: 0.9
+  ent_coef: 0.01
+
+MountainCarContinuous-v0:
+  <<: *mountain-car
+  policy_kwargs: {log_std_init: 0}

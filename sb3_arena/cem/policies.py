@@ -15,6 +15,8 @@ OUTPUT_GAIN = 32.0
 # Inputs are centred, so a large bias mostly makes a candidate that ignores them.
 BIAS_SCALE = 0.1
 LOG_STD_SCALE = 0.1
+# A Box action may need a steady offset, such as the thrust to hover, which only the last biases can give.
+OFFSET_SCALE = 0.2
 
 
 @saved_as("CEM MlpPolicy")
@@ -49,6 +51,8 @@ class MlpPolicy(DensePolicy):
         for layer in layers:
             scale = (OUTPUT_GAIN if layer is layers[-1] and self.log_std is None else 1) / math.sqrt(layer.in_features)
             scales += [np.full(layer.weight.numel(), scale), np.full(layer.out_features, scale * BIAS_SCALE)]
+        if self.log_std is not None:
+            scales[-1][:] = OFFSET_SCALE
         return np.concatenate(scales, dtype=np.float32)
 
 

@@ -16,7 +16,7 @@ from sb3_arena.common.encoding import saved_as
 @saved_as("CEM generation")
 @dataclass
 class Generation:
-    """The results so far. Only the best candidates' weights are kept, so memory does not grow with the rest."""
+    """The results so far. Only the weights of the best candidates, and of those tied with them, are kept."""
 
     parents: np.ndarray  # (n_top, w)
     parent_scores: np.ndarray  # (n_top,)

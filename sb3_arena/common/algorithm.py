@@ -12,9 +12,10 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info, set_random_seed
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import check_for_correct_spaces, configure_logger, get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
@@ -42,11 +43,16 @@ _PROGRESS = (
 def global_generators_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with th.random.fork_rng(devices=[]):
+        with th.random.fork_rng(devices=range(th.cuda.device_count() if th.cuda.is_initialized() else 0)):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def check_weights(model: BaseAlgorithm) -> None:
+    for name, weights in model.policy.named_parameters():
+        check_finite(f"the policy's weights ({name})", weights.numpy(force=True), "Try a lower learning rate")
 
 
 class ArenaAlgorithm(BaseAlgorithm):
@@ -125,12 +131,30 @@ class ArenaAlgorithm(BaseAlgorithm):
         if self.env is not None:
             self.env.seed(derive_seed(seed, "env"))
 
-    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Any:
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+        keep_episodes: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        """As SB3's. With `keep_episodes`, resetting the counters and the log does not reset the env."""
         check_number("total_timesteps", total_timesteps, least=0)
         check_count("stats_window_size", self.stats_window_size)
         if self.env is None:
             raise ValueError("This model has no env to learn from. Pass env= to load(), or call set_env().")
-        return super()._setup_learn(int(total_timesteps), *args, **kwargs)
+        had_own_logger = self._custom_logger
+        if reset_num_timesteps and keep_episodes:
+            self.num_timesteps = self._episode_num = 0
+            self.ep_info_buffer, reset_num_timesteps = None, False
+            if not had_own_logger:
+                self.set_logger(configure_logger(self.verbose, self.tensorboard_log, tb_log_name))
+        try:
+            return super()._setup_learn(int(total_timesteps), callback, reset_num_timesteps, tb_log_name, progress_bar)
+        finally:
+            self._custom_logger = had_own_logger
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         """Count and note finished episodes. Unlike SB3's, this does not visit every slot on every step."""
@@ -186,10 +210,7 @@ class ArenaAlgorithm(BaseAlgorithm):
         settings = [name for name in self.setting_names() if hasattr(self, name)]
         names = [name for name in (*_DESIGN, *settings, *_PROGRESS, *self.state_names) if name not in (exclude or ())]
         entries = {name: getattr(self, name) for name in (*names, *(include or ()))}
-        for name, weights in self.policy.named_parameters():
-            check_finite(
-                f"the weights {name!r}", weights.numpy(force=True), "Nothing was saved. Go back to a checkpoint"
-            )
+        check_weights(self)
         write_archive(path, self.kind, entries, self.get_parameters())
 
     @classmethod

@@ -25,8 +25,9 @@ def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
     """
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         rows = observations.reshape(observations.shape[0], -1)
-        # Numba has no half precision.
-        return rows.astype(np.float32) if rows.dtype == np.float16 else rows
+        # SubprocVecEnv passes on whatever type the env returned, and numba has no half precision.
+        dtype = np.float32 if space.dtype == np.float16 else space.dtype
+        return rows.astype(dtype, copy=False) if xp is np else rows
     if isinstance(space, spaces.Dict):
         return xp.concatenate([flatten(observations[key], part, xp) for key, part in space.items()], 1)
     assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
@@ -51,8 +52,12 @@ def as_batch(observation: Any, space: spaces.Space) -> tuple[Any, bool]:
     array = np.asarray(observation)
     if array.ndim >= 3:
         array = maybe_transpose(array, space)
-    if array.shape == space.shape:
-        return array[None], False
-    if array.shape[1:] == space.shape:
-        return array, True
-    raise ValueError(f"predict() needs an observation of shape {space.shape}, or a batch of them, not {array.shape}.")
+    if space.shape not in (array.shape, array.shape[1:]):
+        raise ValueError(
+            f"predict() needs an observation of shape {space.shape}, or a batch of them, not {array.shape}."
+        )
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        size = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if ((array < space.start) | (array >= space.start + size)).any():
+            raise ValueError(f"predict() got {array}, which is not in {space}.")
+    return (array[None], False) if array.shape == space.shape else (array, True)

@@ -4,12 +4,13 @@ import csv
 import json
 import os
 import time
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 
@@ -18,7 +19,7 @@ class EpisodeMonitor(VecMonitor):
 
     Where the envs inside have a `Monitor`, its figures are kept, since they are taken before any reward wrapper.
 
-    :param monitor_dir: folder for `0.monitor.csv`, which holds every slot's episodes. An existing file is added to.
+    :param monitor_dir: folder for a file of every slot's episodes: `0.monitor.csv`, or the next free number.
     """
 
     def __init__(
@@ -33,10 +34,11 @@ class EpisodeMonitor(VecMonitor):
         self.t_start = time.time()
         self.file: TextIO | None = None
         if monitor_dir is not None:
-            self.write_to(monitor_dir)
+            self.write_to(monitor_dir, next(n for n in count() if not Path(monitor_dir, f"{n}.monitor.csv").exists()))
 
-    def write_to(self, monitor_dir: str | os.PathLike[str]) -> None:
-        path = Path(monitor_dir, "0.monitor.csv")
+    def write_to(self, monitor_dir: str | os.PathLike[str], number: int = 0) -> None:
+        """Start the file, or add to it, as a resumed run does."""
+        path = Path(monitor_dir, f"{number}.monitor.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
         self.file = path.open("a", newline="", encoding="utf-8")
         columns = "r", "l", "t", "timesteps", *self.info_keywords
@@ -102,3 +104,12 @@ class EpisodeMonitor(VecMonitor):
         if self.file:
             self.file.close()
         self.venv.close()
+
+
+def position(env: VecEnv) -> list[Any] | None:
+    """Something that changes whenever the env steps or an episode is cut short. None if no monitor can tell."""
+    if monitor := unwrap_vec_wrapper(env, EpisodeMonitor):
+        return [id(env), monitor.n_steps, monitor.episode_starts.tolist()]
+    if all(env.env_is_wrapped(Monitor)):
+        return [id(env), env.get_attr("total_steps"), list(map(len, env.get_attr("rewards")))]
+    return None

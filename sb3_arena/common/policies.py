@@ -80,6 +80,7 @@ class StochasticPolicy(BasePolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         observations, was_batch = as_batch(observation, self.observation_space)
         outputs = self.actor()(self.features(self.rows(observations)))
+        check_finite("predict()'s observation, or the policy's weights", outputs)
         actions = self.head.to_action(self.head.mode(outputs) if deterministic else self.head.sample(outputs, self.rng))
         return (actions if was_batch else actions.squeeze(0)), state
 

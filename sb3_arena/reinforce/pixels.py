@@ -25,7 +25,7 @@ def _list_lit(words: np.ndarray, lit: np.ndarray) -> int:
     for index in range(len(words)):
         word = words[index]
         while word:
-            lit[n_lit] = 64 * index + np.int64(trailing_zeros(word))
+            lit[n_lit] = 64 * index + np.int64(trailing_zeros(word))  # type: ignore[call-arg]
             n_lit += 1
             word &= word - np.uint64(1)
     return n_lit

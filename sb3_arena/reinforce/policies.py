@@ -77,7 +77,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         # Little momentum: the gradient turns with each new episode.
         options: dict[str, Any] = {"fused": True, "betas": (0.7, 0.999)} if optimizer_class is th.optim.Adam else {}
         options.update(optimizer_kwargs or {}, lr=lr_schedule(1))
-        value_group = {"params": list(self.value_net.parameters()), "lr_scale": value_lr_scale}
+        value_group: dict[str, Any] = {"params": list(self.value_net.parameters()), "lr_scale": value_lr_scale}
         self.optimizer = optimizer_class([{"params": self.actor_parameters()}, value_group], **options)
 
     def observe(self, rows: np.ndarray) -> None:

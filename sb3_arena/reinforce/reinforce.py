@@ -181,7 +181,7 @@ class REINFORCE(ArenaAlgorithm):
             new_obs, rewards, dones, infos = env.step(actions)
             self._last_obs = new_obs  # type: ignore[assignment]
             self.num_timesteps += env.num_envs
-            self.in_play.record(rows=rows, outputs=outputs, choices=choices, rewards=rewards)
+            self.in_play.record(rows=rows, outputs=outputs, choices=choices, rewards=rewards.astype(np.float64))
 
             if ended := (dones | (rewards != 0) if self.split_at_rewards else dones).nonzero()[0].tolist():
                 self._update_info_buffer(infos, dones)
@@ -207,7 +207,7 @@ class REINFORCE(ArenaAlgorithm):
     def _close_episode(self, episode: Columns, info: dict[str, Any]) -> Columns:
         """Mark the last step and, if a time limit cut the episode off, credit it with what would have followed."""
         check_finite(f"the env's observations, in the episode that ended at step {self.num_timesteps}", episode["rows"])
-        rewards = episode["rewards"] = episode["rewards"].astype(np.float64)
+        rewards = episode["rewards"]
         check_finite(f"the env's rewards, in the episode that ended at step {self.num_timesteps}", rewards)
         if info.get("TimeLimit.truncated") and not (self.split_at_rewards and rewards[-1]):
             if self.baseline == "value" and self._n_updates > 0:

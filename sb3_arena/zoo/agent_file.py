@@ -14,22 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 
-from sb3_arena.common.algorithm import ArenaAlgorithm
+from sb3_arena.common.algorithm import ArenaAlgorithm, check_weights
 from sb3_arena.common.archive import read_archive, write_archive
 from sb3_arena.common.files import atomic_write
 
 _STATE = "run_state"
 _REPLAY = "replay_buffer"
-
-
-def check_weights(model: BaseAlgorithm) -> None:
-    for name, weights in model.policy.named_parameters():
-        if not th.isfinite(weights).all():
-            raise FloatingPointError(f"NaN or infinity in the policy's weights ({name}). Try a lower learning rate.")
 
 
 def write_agent(path: Path, model: Any, state: dict[str, Any], with_replay: bool = False) -> None:

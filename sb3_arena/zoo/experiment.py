@@ -27,14 +27,14 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_wrapper,
 )
 
-from sb3_arena.common.algorithm import ArenaAlgorithm, global_generators_kept
+from sb3_arena.common.algorithm import ArenaAlgorithm, check_weights, global_generators_kept
 from sb3_arena.common.checks import check_choice, check_count, check_finite
 from sb3_arena.common.encoding import NeedsPickleError
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs.batched import BatchedEnv
 from sb3_arena.envs.make import make_vec_env
-from sb3_arena.zoo.agent_file import check_weights, read_state
+from sb3_arena.zoo.agent_file import read_state
 from sb3_arena.zoo.config import Config
 from sb3_arena.zoo.env_ids import is_unity, plays_deterministically
 from sb3_arena.zoo.env_state import Statistics, get_statistics, set_statistics

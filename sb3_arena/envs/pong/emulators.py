@@ -34,6 +34,7 @@ class Emulators:
     def __init__(self, n_games: int, whole_screen: bool) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         rom = roms.get_rom_path("pong")
+        assert rom is not None
         self.games = [ALEInterface() for _ in range(n_games)]
         for game in self.games:
             game.setInt("random_seed", 0)

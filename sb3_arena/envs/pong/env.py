@@ -1,5 +1,6 @@
 """`sb3_arena/Pong-v0`: up or down, four frames a step, seen as this frame and the last."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +20,7 @@ COURT_SHAPE = (80, 80)
 # With fewer, waking a worker takes a large part of its time.
 LEAST_GAMES_PER_PROCESS = 2
 
-_OBSERVATION_SPACES = {
+_OBSERVATION_SPACES: dict[str, Callable[[], spaces.Box]] = {
     "court": lambda: spaces.Box(0, 255, (2, *COURT_SHAPE), np.uint8),
     "screen": lambda: spaces.Box(0, 255, (2, *SCREEN_SHAPE), np.uint8),
     "positions": lambda: spaces.Box(-1, 1, (8,), np.float32),
