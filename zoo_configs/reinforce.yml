@@ -9,13 +9,13 @@ default:
 # PongPolicy's defaults are this recipe's settings.
 sb3_arena/Pong-v0:
   policy: PongPolicy
-  n_timesteps: 450000
-  n_envs: 16
+  n_timesteps: 480000
+  n_envs: 32
 
 # ALE's own ids get PongPolicy's error, which names the id to use, and not a network of 100,800 dense inputs.
 atari:
   policy: PongPolicy
-  n_timesteps: 450000
+  n_timesteps: 480000
 
 CartPole-v1:
   policy: MlpPolicy
@@ -46,7 +46,7 @@ Acrobot-v1:
   clip_range: 0.3
   ent_coef: 0.01
 
-# Wide noise finds the flag. MountainCar-v0 has no section: random play never gets there, so there is nothing to learn from.
+# Wide noise finds the flag.
 MountainCarContinuous-v0:
   policy: MlpPolicy
   n_timesteps: 300000
@@ -59,7 +59,7 @@ MountainCarContinuous-v0:
 
 # Random steps never reach the flag, so there would be nothing to learn from. Held for several steps, they sometimes do.
 # Scores are still those of the plain task.
-MountainCar-v0: &mountain-car
+MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 12000
   n_envs: 1
@@ -69,7 +69,3 @@ MountainCar-v0: &mountain-car
   learning_rate: lin_0.005
   episode_decay: 0.9
   ent_coef: 0.01
-
-MountainCarContinuous-v0:
-  <<: *mountain-car
-  policy_kwargs: {log_std_init: 0}

@@ -48,9 +48,9 @@ class PongPolicy(ReinforcePolicy):
         "episode_decay": 0.78,
         "min_weight": 0.1,
         "gae_lambda": 0.93,
-        "ent_coef": 0.003,
-        # The value shares the hidden layer, and at more than this its noise drowns the policy's signal.
-        "vf_coef": 0.15,
+        "ent_coef": 0.005,
+        # The value shares the hidden layer, and with more weight its noise drowns the policy's signal.
+        "vf_coef": 0.08,
         "batch_size": 512,
         "split_at_rewards": True,
     }
