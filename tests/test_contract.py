@@ -67,7 +67,8 @@ ALGORITHMS = {
         "sb3_arena/Tennis-v0",
         {
             "learning_starts": 100,
-            "updates_per_step": 0.1,
+            "opening_updates": 3,
+            "buffer_size": 250,
             "batch_size": 16,
             "noise_type": "ornstein-uhlenbeck",
             "policy_kwargs": {"net_arch": [16, 16]},

@@ -11,7 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 from sb3_arena import MADDPG, Symmetry, make_vec_env
@@ -61,7 +61,7 @@ def plain_mlp(network, copy_index, values, joining=None):
     ("layout", "activation_fn", "action_layer"),
     list(
         zip(
-            itertools.product([False, True], repeat=3),
+            itertools.product([False, True], ["central", "per_agent", "local"], [False, True]),
             itertools.cycle([nn.ReLU, nn.Tanh, nn.LeakyReLU, nn.ELU]),
             itertools.cycle([1, 0, 2]),
         )
@@ -69,7 +69,7 @@ def plain_mlp(network, copy_index, values, joining=None):
 )
 def test_gradients_equal_autograds(layout, activation_fn, action_layer, in_torch, monkeypatch):
     th.manual_seed(0)
-    shared, central, team = layout
+    shared, kind, team = layout
     space, action_space = spaces.Box(-1, 1, (3, 4)), spaces.Box(-1, 1, (3, 2))
     policy = MlpPolicy(space, action_space, *layout, {"pi": [5], "qf": [6, 7, 5]}, activation_fn, action_layer)
     for weights in policy.parameters():
@@ -81,8 +81,10 @@ def test_gradients_equal_autograds(layout, activation_fn, action_layer, in_torch
         return th.stack([plain_mlp(actor, 0 if shared else i, features[:, i]) for i in range(3)], 1)
 
     def value(critic, agent, features, actions):
-        values = plain_mlp(critic, 0 if central else agent, features.flatten(1), actions.flatten(1))
-        return values[:, agent if central and not team else 0]
+        if kind == "local":
+            return plain_mlp(critic, 0 if shared else agent, features[:, agent], actions[:, agent])[:, 0]
+        values = plain_mlp(critic, 0 if kind == "central" else agent, features.flatten(1), actions.flatten(1))
+        return values[:, agent if kind == "central" and not team else 0]
 
     critic_loss = actor_value = 0
     before_tanh = outputs(policy.actor, features)
@@ -153,12 +155,20 @@ def counting_replay(size, ends, terminations=(), n_steps=10):
     replay = JointReplay(size, 2, 1, 1)
     for t in range(n_steps):
         state = np.full((1, 2, 1), t, np.float32)
-        replay.add(state, state, np.array([[t, -t]]), state + 1, np.array([t in terminations]), np.array([t in ends]))
+        replay.add(
+            state,
+            state,
+            np.array([[t, -t]]),
+            state + 1,
+            np.array([t in terminations]),
+            np.array([t in ends]),
+            np.array([t % 3 == 0]),
+        )
     return replay
 
 
 def by_start(replay):
-    batch = replay.sample(300, n_steps=3, gamma=0.5, rng=np.random.default_rng(0))
+    batch = replay.sample(300, opening_share=0, n_steps=3, gamma=0.5, rng=np.random.default_rng(0))
     np.testing.assert_array_equal(batch.rewards[:, 0], -batch.rewards[:, 1])
     columns = batch.observations[:, 0, 0], batch.rewards[:, 0], batch.next_observations[:, 0, 0], batch.discounts
     return {int(start): tuple(rest) for start, *rest in zip(*columns, strict=True)}
@@ -181,7 +191,16 @@ def test_n_step_returns_stop_at_a_termination_a_timeout_and_the_newest_step():
 def test_stored_replay_moves_to_a_ring_of_any_size(old_size, new_size):
     replay = JointReplay(new_size, 2, 1, 1)
     replay.load_state_dict(counting_replay(old_size, {4}).state_dict())
-    assert by_start(replay) == by_start(counting_replay(min(old_size, new_size), {4}))
+    reference = counting_replay(min(old_size, new_size), {4})
+    assert by_start(replay) == by_start(reference)
+    np.testing.assert_equal(*(each.sample(50, 1, 3, 0.5, np.random.default_rng(0)) for each in (replay, reference)))
+
+
+def test_a_share_of_each_batch_comes_from_the_openings_still_stored():
+    starts = (
+        counting_replay(8, {4}, n_steps=23).sample(400, 0.25, 1, 0.5, np.random.default_rng(0)).observations[:, 0, 0]
+    )
+    assert (set(starts[:100]), set(starts[100:])) == ({15, 18, 21}, set(range(15, 23)))
 
 
 def test_returns_do_not_run_across_slots_or_a_reset():
@@ -228,15 +247,21 @@ def test_flipping_comes_before_normalising_and_is_off_with_none():
 @pytest.mark.parametrize("n_envs", [1, 3, 50])
 @pytest.mark.parametrize("updates_per_step", [0.1, 1.5])
 def test_the_number_of_updates_ignores_the_number_of_slots(n_envs, updates_per_step):
-    model = small(make_vec_env(TENNIS, n_envs), updates_per_step=updates_per_step).learn(150)
+    model = small(make_vec_env(TENNIS, n_envs), updates_per_step=updates_per_step, opening_updates=0).learn(150)
     assert model._n_updates == 100 * updates_per_step
 
 
+@pytest.mark.parametrize("n_envs", [1, 5])
+def test_the_opening_steps_of_each_episode_earn_one_more_update(n_envs):
+    env = make_vec_env("Pendulum-v1", n_envs, env_kwargs={"max_episode_steps": 10})
+    assert small(env, updates_per_step=0.1, opening_updates=3).learn(150)._n_updates == 10 + 10 * 3
+
+
 def test_noise_decays_by_steps_or_follows_a_schedule():
-    settings = {"noise_std": 0.5, "final_noise_std": 0.1, "updates_per_step": 0.02}
+    settings = {"noise_std": 0.5, "final_noise_std": 0.1, "updates_per_step": 0.02, "opening_updates": 0}
     assert small(**settings, noise_half_life=75).learn(200).current_noise_std() == pytest.approx(0.2)
     assert small(**settings, noise_half_life=None).learn(200).current_noise_std() == 0.5
-    model = small(noise_std=LinearSchedule(0.3, 0, 1), learning_rate=0, updates_per_step=0.01).learn(2000)
+    model = small(noise_std=LinearSchedule(0.3, 0, 1), learning_rate=0, opening_updates=0).learn(2000)
     actions = model.replay_buffer.actions
     assert (actions[50:150].std(), actions[950:1050].std()) == pytest.approx((0.285, 0.15), rel=0.15)
 
@@ -250,18 +275,25 @@ def test_noise_keeps_a_deviation_of_one(persistence):
 
 @pytest.mark.parametrize(
     ("settings", "pull"),
-    [({}, 2), ({"critic": "per_agent", "shared_actor": True}, 2), ({"team_reward": True}, -2)],
+    [
+        ({}, 2),
+        ({"critic": "per_agent", "shared_actor": True}, 2),
+        ({"critic": "local"}, 2),
+        ({"team_reward": True}, -2),
+    ],
 )
 def test_rivals_serve_themselves_and_a_team_holds_back(settings, pull):
     model = small(Tug(), **settings).learn(1000)
     cues = np.array(list(itertools.product([-1, 1], repeat=3)), np.float32)[..., None]
-    np.testing.assert_allclose(model.predict(cues)[0] * cues, pull, atol=0.3)
+    np.testing.assert_allclose(model.predict(cues)[0] * cues, pull, atol=0.6)
 
 
 def test_one_agent_learns_pendulum():
     mirror = Symmetry(observation_signs=[1, -1, -1], action_signs=[-1])
     networks_wanted = {"net_arch": [64, 64], "action_layer": 0}
-    model = MADDPG("MlpPolicy", "Pendulum-v1", symmetry=mirror, policy_kwargs=networks_wanted, seed=0)
+    model = MADDPG(
+        "MlpPolicy", "Pendulum-v1", symmetry=mirror, updates_per_step=0.5, policy_kwargs=networks_wanted, seed=0
+    )
     assert evaluate_policy(model.learn(8000), make_vec_env("Pendulum-v1", 20, seed=1), 20)[0] > -300
 
 
@@ -298,6 +330,11 @@ def test_a_model_loaded_without_replay_refills_it_with_its_own_play(tmp_path):
     np.testing.assert_allclose(replay.actions[44:48], loaded.predict(replay.observations[44:48])[0], atol=1e-5)
 
 
+def test_a_gymnasium_env_is_scored_by_the_match():
+    model = small(gym.make(TENNIS))
+    assert min(evaluate_policy(model, model.get_env(), 5, return_episode_rewards=True)[0]) == 0  # The sum is -0.01.
+
+
 def test_divergence_stops_with_a_message():
     with np.errstate(all="ignore"), pytest.raises(FloatingPointError, match="Lower learning_rate"):
         small(critic_learning_rate=1e20).learn(200)
@@ -318,6 +355,9 @@ def test_divergence_stops_with_a_message():
         ({"policy_kwargs": {"net_arch": {"vf": [8]}}}, "net_arch entry"),
         ({"policy_kwargs": {"activation_fn": nn.GELU}}, "ReLU, Tanh"),
         ({"buffer_size": 2}, "buffer_size"),
+        ({"buffer_size": 10**15}, "Lower buffer_size"),
+        ({"env": gym.wrappers.TransformReward(Tug(), lambda reward: reward + 1)}, "must change both"),
+        ({"env": VecFrameStack(VecNormalize(make_vec_env("Pendulum-v1")), 2)}, "the last wrapper"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

@@ -1,8 +1,9 @@
 # MADDPG's defaults were tuned on Tennis. For an env in which episodes are slow, see maddpg_few_episodes.yml.
 sb3_arena/Tennis-v0:
   policy: MlpPolicy
-  n_timesteps: 100000
+  n_timesteps: 200000
   n_envs: 4
+  learning_rate: lin_2e-3
 
 # The Udacity build, as in: --env unity:Tennis_Linux/Tennis.x86_64. Here n_envs counts players.
 unity:Tennis:
@@ -20,6 +21,7 @@ Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 10000
   n_envs: 4
+  updates_per_step: 0.5
   symmetry:
     observation_signs: [1, -1, -1]
     action_signs: [-1]
@@ -29,7 +31,7 @@ Pendulum-v1:
 
 pettingzoo:mpe2.simple_spread_v4:
   policy: MlpPolicy
-  n_timesteps: 40000
+  n_timesteps: 30000
   n_envs: 4
   env_kwargs:
     continuous_actions: true
@@ -37,8 +39,10 @@ pettingzoo:mpe2.simple_spread_v4:
   shared_actor: true
   team_reward: true
   gamma: 0.9
-  n_steps: 3
-  noise_half_life: 10000
+  learning_starts: 1000
+  updates_per_step: 0.5
+  opening_updates: 0
+  noise_half_life: 5000
   # An observation is seven (x, y) pairs (velocity, position, three landmarks, two other agents) and four unused
   # values. An action is: stay, left, right, down, up.
   symmetry:

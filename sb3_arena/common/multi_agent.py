@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_arena.common.checks import check_finite
 from sb3_arena.common.symmetry import Symmetry, as_symmetries
 
 
@@ -44,6 +45,14 @@ def agent_rewards(rewards: np.ndarray, infos: Sequence[dict[str, Any]], n_agents
     shares = np.array([info["agent_rewards"] for info in infos], np.float32)
     if shares.shape[1:] != (n_agents,):
         raise ValueError(f"info['agent_rewards'] must hold {n_agents} numbers, not shape {shares.shape[1:]}.")
+    gaps = abs(shares.sum(1) - rewards)
+    if gaps.any() and not (gaps <= 1e-4 * abs(shares).sum(1)).all():
+        check_finite("the env's rewards", gaps)
+        slot = gaps.argmax()
+        raise ValueError(
+            f"The reward, {rewards[slot]:g}, is not the sum of info['agent_rewards'], {shares[slot]}. "
+            "A wrapper that changes rewards must change both."
+        )
     return shares
 
 

@@ -4,21 +4,24 @@ from sb3_arena.maddpg.networks import Array, library
 from sb3_arena.maddpg.policies import MlpPolicy
 
 
-def joint(values: Array) -> Array:
-    """All agents' values in one row for each match, in a fixed order, as every critic reads them."""
-    return values.reshape(1, len(values), -1)
-
-
 def bellman_targets(policy: MlpPolicy, rewards: Array, discounts: Array, next_features: Array) -> Array:
-    """Rewards (n, agents) and discounts (n,) -> what the critics should output: (critics, n, outputs)."""
-    next_values = policy.critic_target.forward(joint(next_features), joint(policy.act(next_features, target=True)))
-    rewards = rewards.sum(1)[:, None] if policy.team_reward else rewards
-    return (rewards[None] if policy.central_critic else rewards.T[..., None]) + discounts[:, None] * next_values
+    """Rewards (n, agents) and discounts (n,) -> what the critics should output."""
+    next_actions = policy.act(next_features, target=True)
+    next_values = policy.critic_target.forward(policy.by_critic(next_features), policy.by_critic(next_actions))
+    rewards = (rewards.sum(1)[:, None] if policy.team_reward else rewards)[..., None]
+    discounts = discounts[:, None, None]
+    match policy.critic_kind:
+        case "central":
+            return rewards[None, ..., 0] + discounts[None, ..., 0] * next_values
+        case "per_agent":
+            return rewards.swapaxes(0, 1) + discounts.swapaxes(0, 1) * next_values
+        case _:
+            return policy.by_actor(rewards + discounts * policy.by_match(next_values))
 
 
 def critic_gradient(policy: MlpPolicy, features: Array, actions: Array, targets: Array) -> tuple[float, Array]:
     """The mean squared error of the critics' outputs, and its gradient."""
-    trace = policy.critic.trace(joint(features), joint(actions))
+    trace = policy.critic.trace(policy.by_critic(features), policy.by_critic(actions))
     errors = trace[-1] - targets
     share = 1 / len(errors.ravel())
     return float((errors * errors).sum()) * share, policy.critic.weight_gradient(trace, errors * (2 * share))
@@ -33,13 +36,15 @@ def actor_gradient(policy: MlpPolicy, features: Array, saturation_penalty: float
     xp, n, n_agents = library(features), len(features), policy.n_agents
     actor_trace = policy.actor.trace(policy.by_actor(features))
     actions = xp.tanh(actor_trace[-1])
-    critic_trace = policy.critic.trace(joint(features), joint(policy.by_match(actions)))
+    critic_trace = policy.critic.trace(policy.by_critic(features), policy.by_critic(policy.by_match(actions)))
     values = critic_trace[-1]
 
-    # One backward pass for each value, side by side: (values, n, agents, actions).
+    # One backward pass for each value, side by side.
     picks = xp.eye(values.shape[-1], dtype=values.dtype, device=values.device)[:, None] * xp.ones_like(values)
-    slopes = policy.critic.joining_gradient(critic_trace, picks).reshape(len(picks), n, n_agents, -1)
-    own_slopes = slopes[0] if len(slopes) == 1 else slopes.diagonal(0, 0, 2).mT
+    slopes = policy.critic.joining_gradient(critic_trace, picks)
+    if policy.critic_kind != "local":
+        slopes = slopes.reshape(len(picks), n, n_agents, -1)
+        slopes = policy.by_actor(slopes[0] if len(slopes) == 1 else slopes.diagonal(0, 0, 2).mT)
 
-    at_outputs = 2 * saturation_penalty * actor_trace[-1] - policy.by_actor(own_slopes) * (1 - actions * actions)
+    at_outputs = 2 * saturation_penalty * actor_trace[-1] - slopes * (1 - actions * actions)
     return float(values.mean()), policy.actor.weight_gradient(actor_trace, at_outputs / (n * n_agents))

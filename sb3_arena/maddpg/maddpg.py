@@ -12,11 +12,13 @@ from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.archive import Source, read_archive, write_archive
 from sb3_arena.common.checks import check_choice, check_count, check_finite, check_flag, check_number
 from sb3_arena.common.files import atomic_write
+from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.common.threads import one_torch_thread
@@ -28,6 +30,7 @@ from sb3_arena.maddpg.policies import MlpPolicy
 from sb3_arena.maddpg.replay import JointReplay, flip_at_random
 
 PENALTY_HALF_LIFE = 700
+OPENING_STEPS = 70
 _REPLAY_KIND = "MADDPG replay buffer"
 
 
@@ -40,13 +43,16 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     :param learning_starts: how many steps of uniformly random play come first.
     :param tau: the share of the way that target networks move after each update.
     :param n_steps: how many rewards a target sums before it trusts the critic.
-    :param updates_per_step: updates for each transition gathered: 0.25 is one for every four.
+    :param updates_per_step: updates for each transition gathered: 0.125 is one for every eight.
     :param opening_updates: each of an episode's first so many steps earns one more update. Agents that still fail
         early thus learn more from each step, and agents that have long episodes spend little time on updates.
+    :param opening_share: the share of each batch drawn from the first 70 steps of episodes. Once episodes are long,
+        their openings would be too rare in replay to be remembered.
     :param policy_delay: critic updates for each actor update.
     :param symmetry: mirror images to learn from: the env's own ("auto"), one or several given here, or None.
     :param shared_actor: one actor for all agents. "auto" shares if the env declares a symmetry that swaps agents.
-    :param critic: one "central" network, or one "per_agent".
+    :param critic: one "central" network, or one "per_agent", on all observations and actions; or a "local" one
+        for each actor, on its own.
     :param team_reward: all agents raise the sum of their rewards. "auto" does so if the env says it is `cooperative`.
     :param reward_scale: multiplies rewards for the critics. "auto" makes the largest seen so far 1 in size.
     :param saturation_penalty: the first weight of the actors' squared outputs before tanh in their loss. It keeps
@@ -73,19 +79,20 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         tau: float = 0.07,
         gamma: float = 0.98,
         n_steps: int = 3,
-        updates_per_step: float = 0.2,
-        opening_updates: int = 20,
+        updates_per_step: float = 0.125,
+        opening_updates: int = 25,
+        opening_share: float = 0.5,
         policy_delay: int = 2,
         symmetry: Symmetries | Literal["auto"] | None = "auto",
         shared_actor: bool | Literal["auto"] = "auto",
-        critic: Literal["central", "per_agent"] = "central",
+        critic: Literal["central", "per_agent", "local"] = "central",
         team_reward: bool | Literal["auto"] = "auto",
         reward_scale: float | Literal["auto"] = "auto",
         saturation_penalty: float = 0.1,
         final_saturation_penalty: float = 5e-4,
         noise_type: Literal["normal", "ornstein-uhlenbeck"] = "normal",
         noise_std: float | Schedule = 0.6,
-        final_noise_std: float = 0.05,
+        final_noise_std: float = 0.18,
         noise_half_life: float | None = 1000,
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
@@ -117,6 +124,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         self.critic_learning_rate = critic_learning_rate
         self.updates_per_step = updates_per_step
         self.opening_updates = opening_updates
+        self.opening_share = opening_share
         self.policy_delay = policy_delay
         self.symmetry = symmetry
         self.shared_actor = shared_actor
@@ -143,11 +151,12 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         for name in "learning_starts", "opening_updates":
             check_count(name, getattr(self, name), least=0)
         check_number("tau", self.tau, above=0, most=1)
-        check_number("gamma", self.gamma, least=0, most=1)
+        for name in "gamma", "opening_share":
+            check_number(name, getattr(self, name), least=0, most=1)
         check_number("updates_per_step", self.updates_per_step, above=0)
         for name in "saturation_penalty", "final_saturation_penalty", "final_noise_std":
             check_number(name, getattr(self, name), least=0)
-        check_choice("critic", self.critic, ["central", "per_agent"])
+        check_choice("critic", self.critic, ["central", "per_agent", "local"])
         check_choice("noise_type", self.noise_type, PERSISTENCE)
         for name in "learning_rate", "critic_learning_rate", "noise_std":
             check_number(name, self._scheduled(name), least=0)
@@ -163,6 +172,13 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     def _check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         joint_shapes(observation_space, action_space)
 
+    @classmethod
+    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        venv = super()._wrap_env(env, verbose, monitor_wrapper)
+        # SB3's monitor would report the sum over agents, and not the match's score.
+        needs_monitor = not isinstance(env, VecEnv) and venv.has_attr("n_agents")
+        return EpisodeMonitor(venv) if needs_monitor else venv
+
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # Updates take most of the time, so further slots would only leave more episodes unfinished.
         return resolve_env(env, batched_slots=4)
@@ -176,7 +192,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             self.automatic[name] if getattr(self, name) == "auto" else bool(getattr(self, name))
             for name in ("shared_actor", "team_reward")
         )
-        self.policy = self._make_policy(shared_actor, self.critic == "central", team_reward)
+        self.policy = self._make_policy(shared_actor, self.critic, team_reward)
         self.actor_optimizer = Adam(self.policy.actor.weights)
         self.critic_optimizer = Adam(self.policy.critic.weights)
         # Unlike num_timesteps this is never reset, so that a second call of learn() does not play at random again.
@@ -200,7 +216,10 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         return value(max(self._current_progress_remaining, 0.0)) if callable(value) else value
 
     def _new_replay_buffer(self) -> JointReplay:
-        return JointReplay(self.buffer_size, *joint_shapes(self.observation_space, self.action_space))
+        try:
+            return JointReplay(self.buffer_size, *joint_shapes(self.observation_space, self.action_space))
+        except MemoryError as error:
+            raise ValueError(f"The replay buffer does not fit in memory ({error}). Lower buffer_size.") from error
 
     def learn(
         self,
@@ -219,6 +238,11 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         )
         env, policy = self.env, self.policy
         assert env is not None
+        if self._vec_normalize_env and self._vec_normalize_env.observation_space.shape != env.observation_space.shape:
+            raise ValueError(
+                "A wrapper around VecNormalize changes the observations' shape. "
+                "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itself."
+            )
         self.symmetries = self._find_symmetries()
         self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
         if restarts:
@@ -286,7 +310,8 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         if not math.isfinite(largest):
             check_finite("the env's rewards", largest)
 
-        self.replay_buffer.add(observations, actions, rewards, next_observations, terminated, dones)
+        in_opening = self.episode_steps < OPENING_STEPS
+        self.replay_buffer.add(observations, actions, rewards, next_observations, terminated, dones, in_opening)
         self.largest_reward = max(self.largest_reward, largest)
         self.n_transitions += len(dones)
         self.episode_steps += 1
@@ -343,7 +368,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         """A batch as the networks read it. Flipping comes first, since a symmetry holds for raw values only."""
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() first.")
-        batch = self.replay_buffer.sample(batch_size, self.n_steps, self.gamma, self.rng)
+        batch = self.replay_buffer.sample(batch_size, self.opening_share, self.n_steps, self.gamma, self.rng)
         observations, actions, rewards, next_observations, discounts = batch
         flip_at_random(self.symmetries, self.rng, [observations, next_observations], actions, rewards)
         scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale

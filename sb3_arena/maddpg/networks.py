@@ -111,7 +111,7 @@ class Network(nn.Module):
         for depth, (weights, biases) in enumerate(self.layers(values)):
             values = activate(values) if depth else values
             if depth == self.joining_layer:
-                values = xp.concatenate([values, xp.tile(joining, (len(values), 1, 1))], -1)
+                values = xp.concatenate([values, xp.tile(joining, (len(values) // len(joining), 1, 1))], -1)
             trace.append(values)
             values = values @ weights
             values += biases

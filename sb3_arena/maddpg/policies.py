@@ -21,7 +21,7 @@ from sb3_arena.maddpg.networks import Array, Network, library
 
 @saved_as("maddpg.MlpPolicy")
 class MlpPolicy(BasePolicy):
-    """An actor reads its own agent's observation alone. A critic reads every agent's observation and action.
+    """An actor reads its own agent's observation alone. A critic, unless local, reads all observations and actions.
 
     `MADDPG` supplies the first five arguments, and `policy_kwargs` the rest.
 
@@ -37,7 +37,7 @@ class MlpPolicy(BasePolicy):
         observation_space: spaces.Space,
         action_space: spaces.Box,
         shared_actor: bool = False,
-        central_critic: bool = True,
+        critic_kind: str = "central",
         team_reward: bool = False,
         net_arch: Sequence[int] | Mapping[str, Sequence[int]] = (128, 128),
         activation_fn: type[nn.Module] = nn.ReLU,
@@ -54,23 +54,25 @@ class MlpPolicy(BasePolicy):
                 "so the best action could not depend on the observation. Add a layer or lower action_layer."
             )
         check_flag("normalize_observations", normalize_observations)
-        self.shared_actor, self.central_critic, self.team_reward = shared_actor, central_critic, team_reward
+        self.shared_actor, self.critic_kind, self.team_reward = shared_actor, critic_kind, team_reward
         self.net_arch, self.activation_fn = net_arch, activation_fn
         self.action_layer, self.normalize_observations = action_layer, normalize_observations
 
-        n_actors, n_critics = 1 if shared_actor else self.n_agents, 1 if central_critic else self.n_agents
-        n_outputs = self.n_agents if central_critic and not team_reward else 1
+        n_actors = 1 if shared_actor else self.n_agents
+        n_critics = {"central": 1, "per_agent": self.n_agents, "local": n_actors}[critic_kind]
+        n_seen = 1 if critic_kind == "local" else self.n_agents
+        n_outputs = self.n_agents if critic_kind == "central" and not team_reward else 1
         # Agents that share an actor must share its statistics, or one observation would mean two things.
         self.n_inputs = n_actors * observation_size
         self.normalizer = Normalizer(self.n_inputs) if normalize_observations else None
         self.actor = Network([observation_size, *actor_sizes, self.action_size], activation_fn, n_actors)
-        critic_sizes = [self.n_agents * observation_size, *critic_sizes, n_outputs]
-        self.critic = Network(critic_sizes, activation_fn, n_critics, self.n_agents * self.action_size, action_layer)
+        critic_sizes = [n_seen * observation_size, *critic_sizes, n_outputs]
+        self.critic = Network(critic_sizes, activation_fn, n_critics, n_seen * self.action_size, action_layer)
         self.actor_target, self.critic_target = deepcopy(self.actor), deepcopy(self.critic)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = (
-            "observation_space action_space shared_actor central_critic team_reward "
+            "observation_space action_space shared_actor critic_kind team_reward "
             "net_arch activation_fn action_layer normalize_observations"
         )
         return {name: getattr(self, name) for name in names.split()}
@@ -95,6 +97,10 @@ class MlpPolicy(BasePolicy):
     def by_match(self, values: Array) -> Array:
         """Undo `by_actor`."""
         return values.reshape(-1, self.n_agents, values.shape[-1]) if self.shared_actor else values.swapaxes(0, 1)
+
+    def by_critic(self, values: Array) -> Array:
+        """(n, agents, size) -> what the critics read: one row for each match, in a fixed order, unless they are local."""
+        return self.by_actor(values) if self.critic_kind == "local" else values.reshape(1, len(values), -1)
 
     def act(self, features: Array, target: bool = False) -> Array:
         """(n, agents, values) -> actions (n, agents, values) in [-1, 1]."""

@@ -69,7 +69,7 @@ def _link(
 class JointReplay:
     """A ring of transitions, each of which names the row of the next in its episode. Slots may come and go."""
 
-    _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "successors")
+    _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "in_opening", "successors")
 
     def __init__(self, buffer_size: int, n_agents: int, observation_size: int, action_size: int) -> None:
         self.buffer_size = buffer_size
@@ -78,11 +78,15 @@ class JointReplay:
         self.actions = np.zeros((buffer_size, n_agents, action_size), np.float32)
         self.rewards = np.zeros((buffer_size, n_agents), np.float32)
         self.terminated = np.zeros(buffer_size, bool)
+        self.in_opening = np.zeros(buffer_size, bool)
         self.successors = np.zeros(buffer_size, np.int64)
+        # The rows that are `in_opening`, oldest first, in a ring of their own.
+        self._openings = np.zeros(buffer_size, np.int64)
         self.reset()
 
     def reset(self) -> None:
-        self.n_added = 0
+        self.n_added = self._first_opening = self._n_openings = 0
+        self.in_opening[:] = False
         #: Each slot's last row, while its episode goes on.
         self.tails = np.zeros(0, np.int64)
 
@@ -97,6 +101,7 @@ class JointReplay:
         next_observations: np.ndarray,
         terminated: np.ndarray,
         dones: np.ndarray,
+        in_opening: np.ndarray,
     ) -> None:
         """Store one transition for each slot."""
         rows = np.arange(self.n_added, self.n_added + len(dones)) % self.buffer_size
@@ -106,12 +111,26 @@ class JointReplay:
         _link(self.successors, tails, self.next_observations, rows, observations)
         self.observations[rows], self.next_observations[rows] = observations, next_observations.reshape(shape)
         self.actions[rows], self.rewards[rows], self.terminated[rows] = actions, rewards, terminated
+        self._list_openings(rows, in_opening)
         self.n_added += len(rows)
         rows[dones] = NO_ROW
         self.tails = rows
 
-    def sample(self, batch_size: int, n_steps: int, gamma: float, rng: np.random.Generator) -> Batch:
+    def _list_openings(self, rows: np.ndarray, in_opening: np.ndarray) -> None:
+        n_overwritten, new = int(np.count_nonzero(self.in_opening[rows])), rows[in_opening]
+        self.in_opening[rows] = in_opening
+        self._openings[(self._first_opening + self._n_openings + np.arange(len(new))) % self.buffer_size] = new
+        self._first_opening += n_overwritten
+        self._n_openings += len(new) - n_overwritten
+
+    def sample(
+        self, batch_size: int, opening_share: float, n_steps: int, gamma: float, rng: np.random.Generator
+    ) -> Batch:
+        """Draw `opening_share` of the batch from episodes' openings, if any are left, and the rest from all rows."""
         rows = rng.integers(self.size(), size=batch_size)
+        if self._n_openings:
+            places = self._first_opening + rng.integers(self._n_openings, size=round(batch_size * opening_share))
+            rows[: len(places)] = self._openings[places % self.buffer_size]
         rewards, last, discounts = _look_ahead(rows, self.successors, self.rewards, self.terminated, n_steps, gamma)
         observations, next_observations = self.observations.take(rows, 0), self.next_observations.take(last, 0)
         return Batch(observations, self.actions.take(rows, 0), rewards, next_observations, discounts)
@@ -134,6 +153,7 @@ class JointReplay:
             ((state[key] < NO_ROW) | (state[key] >= size)).any() for key in ("successors", "tails")
         ):
             raise ValueError("This replay buffer is damaged: it refers to rows that it lacks. Use another copy.")
+        self.reset()
         if size == self.buffer_size:
             kept, self.n_added = np.arange(size), n_added
         else:
@@ -144,3 +164,6 @@ class JointReplay:
         for name in self._COLUMNS:
             getattr(self, name)[: len(kept)] = state[name][kept]
         self.successors[: len(kept)], self.tails = new_rows[state["successors"][kept]], new_rows[state["tails"]]
+        by_age = np.arange(self.n_added - self.size(), self.n_added) % self.buffer_size
+        openings = by_age[self.in_opening[by_age]]
+        self._openings[: len(openings)], self._n_openings = openings, len(openings)
