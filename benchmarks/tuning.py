@@ -31,6 +31,11 @@ def final_score(algo: str, env_id: str, values: dict, seed: int) -> float:
         return experiment.evaluate(100).mean
 
 
+def timed_score(*run) -> tuple[float, float]:
+    start = time.perf_counter()
+    return final_score(*run), time.perf_counter() - start
+
+
 def zoo_winner(study: optuna.Study, env_id: str, budget: int) -> Config:
     """The best trial's params, read as rl_zoo3's `convert_ars_params` reads them."""
     params = dict(study.best_params)
@@ -39,11 +44,11 @@ def zoo_winner(study: optuna.Study, env_id: str, budget: int) -> Config:
     return load_config("ars", env_id, hyperparams=params)
 
 
-def race(env_id: str, budget: int) -> str:
+def race(env_id: str, our_budget: int, budget: int) -> str:
     """Both commands start together on a core each, and the zoo's is stopped when ours has written its last file."""
-    flags = f"--env {env_id} -n {budget} --n-trials 100000 --study-name race"
-    ours = f"sb3_arena tune --algo cem {flags} --timeout {SEARCH_SECONDS}"
-    theirs = f"rl_zoo3.train --algo ars {flags} --optimize --num-threads 1 --storage sqlite:///zoo.db"
+    flags = f"--env {env_id} --n-trials 100000 --study-name race"
+    ours = f"sb3_arena tune --algo cem {flags} -n {our_budget} --timeout {SEARCH_SECONDS}"
+    theirs = f"rl_zoo3.train --algo ars {flags} -n {budget} --optimize --num-threads 1 --storage sqlite:///zoo.db"
     quiet = {"stdout": subprocess.DEVNULL, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         start = time.perf_counter()
@@ -65,16 +70,16 @@ def race(env_id: str, budget: int) -> str:
         return f"{scores.mean():.1f} (worst seed {scores.min():.1f})"
 
     rows = [
-        ("`sb3-arena tune --algo cem`", len(trials), our_runs, shown(our_scores)),
-        ("`rl_zoo3 --optimize --algo ars`", zoo_runs, zoo_runs, shown(zoo_scores)),
+        ("`sb3-arena tune --algo cem`", f"{our_budget:,}", len(trials), our_runs, shown(our_scores)),
+        ("`rl_zoo3 --optimize --algo ars`", f"{budget:,}", zoo_runs, zoo_runs, shown(zoo_scores)),
     ]
     return f"""## Tuning on {env_id}
 
-Each tuner had one core for the same {wall:.0f} s, its own default config and space, and runs of {budget:,} steps. Our
-time includes the runs on fresh seeds, which are not counted below. Each winner was then trained on 10 fresh seeds and
+Each tuner had one core for the same {wall:.0f} s, and its own default config and space. Our time includes the runs
+on fresh seeds, which are not counted below; nor are pruned runs. Each winner was then trained on 10 fresh seeds and
 scored on 100 episodes each.
 
-{table(["Tuner", "Trials", "Completed training runs", "Winner's score"], rows)}
+{table(["Tuner", "Steps in a run", "Trials", "Completed training runs", "Winner's score"], rows)}
 
 Runs: {our_runs / zoo_runs:.1f}x, for a target of 10x ({verdict(our_runs >= 10 * zoo_runs)}). A winner that is at least
 as good: {verdict(our_scores.mean() >= zoo_scores.mean())}.
@@ -82,12 +87,32 @@ as good: {verdict(our_scores.mean() >= zoo_scores.mean())}.
 
 
 def cartpole() -> str:
-    return race("CartPole-v1", 50_000)
+    return race("CartPole-v1", 50_000, 50_000)
 
 
 def pendulum() -> str:
-    text = race("Pendulum-v1", 200_000)
-    return text + "The zoo's own budget here is 2,000,000 steps, and it finishes no run of that length in this time.\n"
+    return race("Pendulum-v1", 2_000_000, 150_000) + (
+        "\nOur runs have the budget of the zoo's own ARS config. The zoo's are shorter, since it would finish none of "
+        "that length in this time. So the scores compare what each gets from that time, not from equal steps.\n"
+    )
+
+
+def configs() -> str:
+    tasks = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCarContinuous-v0"]
+    shipped = [load_config("cem", env_id) for env_id in (*tasks, "MountainCar-v0")]
+    shipped += [load_config("reinforce", env_id) for env_id in tasks]
+    calls = [(config.algo, config.env_id, config.values, seed) for config in shipped for seed in seeds(10)]
+    results = np.reshape(in_processes(timed_score, calls), (len(shipped), -1, 2)).transpose(0, 2, 1)
+    rows = [
+        (c.algo, c.env_id, f"{c.n_timesteps:,}", f"{np.median(times):.1f}", f"{x.mean():.1f}", f"{x.min():.1f}")
+        for c, (x, times) in zip(shipped, results, strict=True)
+    ]
+    return f"""## The shipped configs for classic control
+
+Each is trained on 10 seeds, on one core, and scored on 100 episodes for each seed.
+
+{table(["Algorithm", "Env", "Steps", "Seconds", "Mean score", "Worst seed"], rows)}
+"""
 
 
 def workers() -> str:

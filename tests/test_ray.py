@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.cem import RayWorkers
 from sb3_arena.zoo import Config, evaluate, train
-from tests.tuning_envs import DIAL, DiesOnce
+from tests.tuning_envs import DiesOnce
 from tests.zoo_helpers import weights
 
 pytest.importorskip("ray")
@@ -88,22 +88,23 @@ def test_one_local_worker_and_two_on_a_cluster_with_one_killed_learn_the_same(tm
         finally:
             env.close()
     assert marker.exists()
+    assert len(list(tmp_path.glob("died, closed by *"))) == 3  # Two workers and this process.
     assert th.equal(weights(shared), weights(alone))
     assert np.array_equal(shared.policy.normalizer.statistics, alone.policy.normalizer.statistics)
 
 
 def test_a_config_can_ask_for_ray(tmp_path):
-    values = {"n_timesteps": 41, "pop_size": 4, "env_kwargs": {"level": 3.0}}
+    values = {"n_timesteps": 41, "pop_size": 4, "env_kwargs": {"max_episode_steps": 2}}
     values["vec_env_wrapper"] = {"sb3_arena.cem.RayWorkers": {"n_workers": 1}}
-    result = train(Config("cem", DIAL, values), seed=0, log_folder=tmp_path, verbose=0)
-    assert (result.model.num_timesteps, result.model._n_updates, result.evaluation.mean) == (41, 5, 3)
+    result = train(Config("cem", "CartPole-v1", values), seed=0, log_folder=tmp_path, verbose=0)
+    assert (result.model.num_timesteps, result.model._n_updates, result.evaluation.mean) == (41, 5, 2)
     rows = (result.folder / "0.monitor.csv").read_text().splitlines()[2:]
-    assert [(row.split(",")[0], int(row.split(",")[3])) for row in rows] == [("3.0", n) for n in range(2, 41, 2)]
+    assert [(row.split(",")[0], int(row.split(",")[3])) for row in rows] == [("2.0", n) for n in range(2, 41, 2)]
 
 
 def test_a_workers_copy_keeps_the_wrappers_but_not_the_log(tmp_path):
     env = RayWorkers(VecFrameStack(make_vec_env("Pendulum-v1", env_kwargs={"g": 3.0}, monitor_dir=tmp_path), 2))
-    twin, steps = env._make_env(), []
+    twin, steps = env._env_maker()(), []
     for each in env, twin:
         each.seed(1)
         each.reset()
@@ -114,7 +115,9 @@ def test_a_workers_copy_keeps_the_wrappers_but_not_the_log(tmp_path):
 
 def test_what_the_workers_could_not_copy_is_refused():
     with pytest.raises(ValueError, match="n_envs=1"):
-        RayWorkers(make_vec_env("CartPole-v1", 2))
+        learn(RayWorkers(make_vec_env("CartPole-v1", 2)))
+    with pytest.raises(ValueError, match="Unity scene"):
+        RayWorkers("unity:Game")
     with pytest.raises(ValueError, match="a function that makes an env"):
         RayWorkers(gym.make("CartPole-v1"))
     with pytest.raises(ValueError, match="VecNormalize"):

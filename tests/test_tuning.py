@@ -1,7 +1,9 @@
 import csv
 import math
 import re
+import runpy
 import shlex
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -24,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 LEVELS = {"env_kwargs.level": {"low": 1, "high": 10}}
 QUICK = {"n_timesteps": 40, "n_seeds": 2, "n_final_seeds": 2, "n_finalists": 1, "eval_episodes": 1, "verbose": 0}
 SCORE = Scoring("score", None, 1, 4)
+SCRIPTS = Path(__file__).parent.parent / "tuning"
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +36,15 @@ def no_plots(request, monkeypatch):
     monkeypatch.setattr(study, "usable_cores", lambda: 2)
 
 
+@pytest.fixture(autouse=True)
+def starting_config(in_empty_folder):  # noqa: F811
+    Path("plain.yml").write_text("default: {n_timesteps: 40}")
+
+
 def tune_dial(space=LEVELS, **settings):
-    return tune("cem", DIAL, **{**QUICK, "space": space, "hyperparams": {"pop_size": 2}, **settings})
+    return tune(
+        "cem", DIAL, **{**QUICK, "space": space, "conf_file": "plain.yml", "hyperparams": {"pop_size": 2}, **settings}
+    )
 
 
 def in_state(result, state):
@@ -83,7 +93,7 @@ def test_the_figure_of_a_lucky_winner_comes_down_on_fresh_seeds():
 )
 def test_train_replays_the_winner_and_any_trial(cli, flags):  # noqa: F811
     Path("space.yml").write_text("learning_rate: [0.01, lin_0.003]")
-    command = f"tune {flags} --n-trials 2 --n-seeds 1 --n-final-seeds 2 --n-finalists 1"
+    command = f"tune {flags} -conf plain.yml --n-trials 2 --n-seeds 1 --n-final-seeds 2 --n-finalists 1"
     for output in cli(command).out, cli(f"{command} --trial-id 1").out:
         claim, replay = re.search(r"which (?:scores|reaches the target in) (\S+?)(?: steps)?:\n(.*)", output).groups()
         trained = cli(" ".join(shlex.split(replay)[1:])).out
@@ -97,6 +107,8 @@ def test_what_a_run_counts_as():
     assert value("score", None, level=3.0) == 3
     assert value("steps", 2, level=3.0) == 10
     assert value("episodes", 2, level=3.0) == 5
+    stock = Config("a2c", DIAL, {"n_timesteps": 48, "n_envs": 2, "env_kwargs": {"level": 3.0}})
+    assert TrialRunner(stock, Scoring("episodes", 2, 1, 4)).run([0]).value == 6
     assert value("steps", 2, level=0.0) == value("episodes", 2, level=0.0) == 40 * 2.5
     assert value("steps", 2, fault="nan") == 40 * 3
     assert value("score", None, fault="nan") == -math.inf
@@ -143,7 +155,10 @@ def test_divergence_scores_badly_and_a_bug_fails_with_its_traceback(capsys):
 
 @pytest.mark.parametrize(("fault", "message"), [("bug", "All 5 trials failed"), ("nan", "None of the 8 trials")])
 def test_a_study_with_no_score_exits_with_an_error(cli, fault, message):  # noqa: F811
-    assert message in cli(f"tune --algo cem --env {DIAL} -n 400 --n-trials 8 --env-kwargs fault:{fault}", 1).err
+    assert (
+        message
+        in cli(f"tune --algo cem --env {DIAL} -conf plain.yml -n 400 --n-trials 8 --env-kwargs fault:{fault}", 1).err
+    )
     assert not list(Path().rglob("best.yml"))
 
 
@@ -217,11 +232,11 @@ def test_a_changed_study_is_refused_with_each_change_named():
 )
 def test_bad_flags_leave_nothing_behind(cli, flags, message):  # noqa: F811
     assert message in cli(f"tune --algo cem --env CartPole-v1 {flags}", 1).err
-    assert not list(Path().iterdir())
+    assert not Path("logs").exists()
 
 
 def test_the_objective_serves_a_plain_study():
-    objective = Objective("cem", DIAL, space=LEVELS, n_timesteps=40, eval_episodes=1)
+    objective = Objective("cem", DIAL, space=LEVELS, conf_file="plain.yml", eval_episodes=1)
     own = optuna.create_study(direction=objective.direction, sampler=optuna.samplers.RandomSampler(0))
     own.optimize(objective, 15)
     assert objective.config_of(own.best_trial).env_kwargs["level"] == pytest.approx(own.best_value)
@@ -242,3 +257,22 @@ def test_the_pruning_callback_stops_any_model_at_once(level, state, steps):
     own = optuna.create_study(direction="maximize", pruner=optuna.pruners.ThresholdPruner(lower=2))
     own.optimize(objective, 1)
     assert (own.trials[0].state.name, own.trials[0].value, model.num_timesteps) == (state, level, steps)
+
+
+@pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda script: script.name)
+def test_the_scripts_run(script, monkeypatch, capsys):
+    """With their own settings, but for a few steps."""
+
+    def briefly(algo, env_id, **settings):
+        short = {"n_trials": 1, "n_timesteps": 16, "n_seeds": 1, "n_final_seeds": 2, "n_jobs": 1, "eval_episodes": 1}
+        few = {"hyperparams": {"n_envs": 1}, "env_kwargs": {"max_episode_steps": 4}, "n_evaluations": 1}
+        if algo == "ppo":
+            few["hyperparams"] |= {"n_steps": 8, "batch_size": 8}
+        tune(algo, env_id, **settings | short | few | {"log_folder": algo})
+
+    monkeypatch.setattr("sb3_arena.tuning.tune", briefly, raising=False)
+    monkeypatch.setattr("sb3_arena.tuning.Objective", partial(Objective, n_timesteps=96), raising=False)
+    monkeypatch.setattr(optuna.Study, "optimize", lambda self, score, n_trials: self.tell(t := self.ask(), score(t)))
+    monkeypatch.setattr("sys.argv", [str(script)])
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(r"Winner: |^Config\('cem'", capsys.readouterr().out)

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 POSTGRES = os.environ.get("SB3_ARENA_TEST_POSTGRES")
 needs_postgres = pytest.mark.skipif(not POSTGRES, reason="SB3_ARENA_TEST_POSTGRES names no server")
-FLAGS = f"tune --algo cem --env {DIAL} -n 40 -params pop_size:2 --space space.yml --n-final-seeds 2 --n-finalists 1"
+FLAGS = (
+    f"tune --algo cem --env {DIAL} -n 40 -params pop_size:2 n_top:1 --space space.yml --n-final-seeds 2 --n-finalists 1"
+)
 
 
 @pytest.fixture

@@ -65,6 +65,12 @@ CartPole-v1:
     assert load_space(space.config, space.entries).dimensions == space.dimensions
 
 
+def test_a_range_keeps_the_configs_schedule(tmp_path):
+    space = space_of("learning_rate: {low: 1e-4, high: 0.1}", tmp_path, "reinforce", {"learning_rate": "lin_0.01"})
+    assert space.values({"learning_rate": 0.05}) == {"learning_rate": "lin_0.05"}
+    assert space.params_near(space.config.values.get) == {"learning_rate": 0.01}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -62,6 +62,9 @@ class DiesOnce(gym.Wrapper):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step(action)
 
+    def close(self):
+        Path(f"{self.marker}, closed by {os.getpid()}").touch()
+
 
 def _is_first(marker):
     try:

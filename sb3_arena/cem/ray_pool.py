@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 MAX_ATTEMPTS = 3
+_SECONDS_TO_CLOSE = 5
 
 
 def connect(address: str | None, n_cpus: int) -> None:
@@ -33,20 +34,23 @@ def connect(address: str | None, n_cpus: int) -> None:
 
 
 class _Actor:
-    def prepare(self, make_worker: Callable[[], Callable]) -> None:
+    def prepare(self, make_worker: Callable[[], Any]) -> None:
         self.worker = make_worker()
 
     def run(self, shared: Any, job: Any) -> Any:
-        return self.worker(shared, job)
+        return self.worker.run(shared, job)
+
+    def close(self) -> None:
+        self.worker.close()
 
 
 class RayPool:
     """`size` actors of one CPU each. Those for which the cluster has no room yet join in when it has.
 
-    :param make_worker: runs once in each actor, and returns the function that does a job.
+    :param make_worker: runs once in each actor, and returns an object with `run(shared, job)` and `close()`.
     """
 
-    def __init__(self, make_worker: Callable[[], Callable], size: int, address: str | None) -> None:
+    def __init__(self, make_worker: Callable[[], Any], size: int, address: str | None) -> None:
         try:
             import ray
         except ModuleNotFoundError as error:
@@ -98,6 +102,8 @@ class RayPool:
                 raise
 
     def close(self) -> None:
+        calls = [actor.close.remote() for actor in (*self._idle, *(actor for actor, _ in self._calls.values()))]
+        self._ray.wait(calls, num_returns=len(calls), timeout=_SECONDS_TO_CLOSE)
         self._idle.clear()  # Ray ends an actor once nothing refers to it.
         self._calls.clear()
         if self._owns_connection:

@@ -54,9 +54,13 @@ def play(env: VecEnv, shared: tuple[MlpPolicy, int], job: tuple[np.ndarray, int]
     return Episode(np.array(rows), np.array(rewards), infos[0])
 
 
-def _player(make_env: Callable[[], VecEnv]) -> Callable:
-    th.set_num_threads(1)
-    return partial(play, BaseAlgorithm._wrap_env(make_env()))
+class _Player:
+    """What runs in each of Ray's workers."""
+
+    def __init__(self, make_env: Callable[[], VecEnv]) -> None:
+        th.set_num_threads(1)
+        env = BaseAlgorithm._wrap_env(make_env())
+        self.run, self.close = partial(play, env), env.close
 
 
 def _registered_env(spec: gym.envs.registration.EnvSpec, env_id: str, env_kwargs: dict[str, Any] | None) -> VecEnv:
@@ -81,18 +85,27 @@ class RayWorkers(VecEnvWrapper):
         check_count("n_workers", n_workers)
         self.n_workers, self.address = n_workers, address
         self._pool: RayPool | None = None
-        self._make_env: Callable[[], VecEnv]
+        self._make_env: Callable[[], VecEnv] | None = None
         if isinstance(env, VecEnv):
-            if env.num_envs != 1 or env_kwargs:
-                raise ValueError("Each Ray worker gets a copy of this VecEnv, so use n_envs=1 and no env_kwargs.")
-            self._make_env = partial(_unpickled, _pickled(env))
+            if env_kwargs:
+                raise ValueError("env_kwargs is for an id or a function. This VecEnv is made already.")
         elif isinstance(env, str):
+            if env.startswith("unity:"):
+                raise ValueError("A Unity scene cannot go on Ray. For more players, use make_vec_env(id, n_envs).")
             self._make_env = partial(_registered_env, find_spec(env), env, env_kwargs)
         elif callable(env):
             self._make_env = partial(make_vec_env, env, env_kwargs=env_kwargs)
         else:
             raise ValueError(f"RayWorkers takes an env id, a function that makes an env, or a VecEnv, not {env!r}.")
-        super().__init__(env if isinstance(env, VecEnv) else self._make_env())
+        super().__init__(env if isinstance(env, VecEnv) else self._env_maker()())
+
+    def _env_maker(self) -> Callable[[], VecEnv]:
+        """A VecEnv is copied only for training. A config wraps its evaluation env too, which has many slots."""
+        if self._make_env is None:
+            if self.num_envs != 1:
+                raise ValueError("Each Ray worker gets a copy of this VecEnv, so use n_envs=1.")
+            self._make_env = partial(_unpickled, _pickled(self.venv))
+        return self._make_env
 
     def reset(self) -> Any:
         return self.venv.reset()
@@ -126,7 +139,7 @@ class RayWorkers(VecEnvWrapper):
 
     def _generation(self, model: "CEM", callback: BaseCallback, log_interval: int | None) -> Iterator[None]:
         """Play the rest of a generation, pausing after the bookkeeping of each of its steps."""
-        self._pool = self._pool or RayPool(partial(_player, self._make_env), self.n_workers, self.address)
+        self._pool = self._pool or RayPool(partial(_Player, self._env_maker()), self.n_workers, self.address)
         generation, policy, n_games = model.generation, model.policy, model.n_eval_episodes
         candidates = draw(policy.parameters_to_vector(), model.std, generation.members_to_finish, model.rng)
         seeds = model.rng.integers(2**30, size=(len(candidates), n_games)).tolist()

@@ -1,7 +1,6 @@
 """`sb3-arena tune`. Torch and Optuna are imported only once it runs."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Callable
 
@@ -50,7 +49,6 @@ def run(args: argparse.Namespace) -> int:
     if not algo or not env_id:
         raise ValueError("Say what to tune, as in: --algo cem --env CartPole-v1")
     settings.update({key: parse_pairs(settings.get(key)) for key in ("hyperparams", "env_kwargs")})
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is as good as Ctrl-C.
     try:
         with open_study(algo, env_id, **settings) as study:
             if trial_id is None:
@@ -60,6 +58,4 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("Stopped. The same command carries on.", file=sys.stderr)
         return 130
-    finally:
-        signal.signal(signal.SIGTERM, handler)
     return 0

@@ -55,8 +55,7 @@ def record_or_compare(study: optuna.Study, objective: Objective, folder: Path) -
     # With these two, a study can be resumed after the files that it was started from have changed.
     start, space = folder / "start.yml", folder / "space.yml"
     for path, key in (start, "config"), (space, "space"):
-        if not path.exists() or stored is ours:
-            write_yaml(path, {stored["env"]: stored[key]})
+        write_yaml(path, {stored["env"]: stored[key]})
     if changes := list(differences(stored, ours)):
         own_files = shlex.join(["-conf", str(start), "--space", str(space)])
         raise ValueError(

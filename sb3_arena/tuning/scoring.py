@@ -81,12 +81,18 @@ class _Checkpoints(BaseCallback):
     def __init__(self, experiment: Experiment, frequency: int, look: Callable[[int], bool], count: bool) -> None:
         super().__init__()
         self.frequency, self.due, self.look, self.budget = frequency, frequency, look, experiment.config.n_timesteps
-        self.monitor: Any = unwrap_vec_wrapper(experiment.training_env(), EpisodeMonitor) if count else None
-        self.n_episodes, self.stopped = 0, False
+        # Our algorithms count their episodes. Not all of SB3's do, so for those we watch the monitor.
+        watches = count and not experiment.is_own
+        self.monitor: Any = unwrap_vec_wrapper(experiment.training_env(), EpisodeMonitor) if watches else None
+        self._n_seen, self.stopped = 0, False
+
+    @property
+    def n_episodes(self) -> int:
+        return self.model._episode_num if self.monitor is None else self._n_seen
 
     def _on_step(self) -> bool:
         if self.monitor is not None:
-            self.n_episodes += int(np.count_nonzero(self.monitor.episode_starts == self.monitor.n_steps))
+            self._n_seen += int(np.count_nonzero(self.monitor.episode_starts == self.monitor.n_steps))
         if self.due <= self.num_timesteps < self.budget:
             checkpoint = self.num_timesteps // self.frequency * self.frequency
             self.due, self.stopped = checkpoint + self.frequency, self.look(checkpoint)

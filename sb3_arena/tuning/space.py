@@ -14,6 +14,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from sb3_arena.common.checks import check_choice, check_flag, check_number, unknown_name
 from sb3_arena.zoo.algorithms import OWN_ALGORITHMS
+from sb3_arena.zoo.arguments import LINEAR_PREFIX
 from sb3_arena.zoo.config import Config
 from sb3_arena.zoo.env_ids import section_names
 from sb3_arena.zoo.yaml_file import parse_number, read_yaml
@@ -107,6 +108,9 @@ class Space:
     def __init__(self, config: Config, dimensions: dict[str, Choices | Range]) -> None:
         self.config, self.dimensions = config, dimensions
         self._times = {key: each.times for key, each in dimensions.items() if isinstance(each, Range) and each.times}
+        ranges = [key for key, each in dimensions.items() if isinstance(each, Range)]
+        # Where the config has a schedule, a range is searched for the value that it starts from.
+        self._linear = [key for key in ranges if str(look_up(config.values, key)).startswith(LINEAR_PREFIX)]
         #: Optuna's name for each key. It differs where the param is a factor.
         self.names = {key: f"{key}/{self._times[key]}" if key in self._times else key for key in dimensions}
         self.distributions = {self.names[key]: each.distribution for key, each in dimensions.items()}
@@ -128,13 +132,15 @@ class Space:
             if isinstance(whole, bool) or not isinstance(whole, int | float):
                 raise ValueError(f"{key} is a factor on {other}, so give {other} a number in the space or the config.")
             values[key] = max(round(values[key] * whole), 1) if isinstance(whole, int) else values[key] * whole
-        return values
+        return values | {key: f"{LINEAR_PREFIX}{values[key]}" for key in self._linear}
 
     def params_near(self, setting: Callable[[str], Any]) -> dict[str, Any]:
         """The params that give each key its `setting`, for the keys where the space holds that."""
         params = {}
         for key, each in self.dimensions.items():
             param = each.param(setting(key))
+            if key in self._linear:
+                param = float(param.removeprefix(LINEAR_PREFIX))
             if key in self._times:
                 whole = setting(self._times[key])
                 param = param / whole if isinstance(param, int | float) and whole else None

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -74,6 +76,7 @@ class Study:
             self.fresh_ledger = Ledger(database, name + FRESH_SEEDS_SUFFIX, objective.direction)
         self.n_jobs = usable_cores() if options.n_jobs == -1 else min(options.n_jobs, usable_cores())
         self._errors_shown: set[str] = set()
+        self._is_stopping = False
 
     def say(self, text: str) -> None:
         if self.options.verbose > 0:
@@ -85,7 +88,7 @@ class Study:
         self.say(f"Tuning {config.algo} on {config.env_id}: {options.n_trials} trials, {jobs}")
         self.say(f"Searching {', '.join(self.objective.searched_space().dimensions)}")
         self.say(f"Study: {self.ledger.study.study_name} in {self.database.shown}")
-        with Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
+        with self._noting_signals(), Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
             trials = self.search(workers)
             order = ranked(trials, self.objective.scoring)
             best = [trial for trial in order if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])]
@@ -102,6 +105,23 @@ class Study:
         if not math.isfinite(winner.mean):
             raise RuntimeError("Every finalist failed or diverged on fresh seeds, so best.yml is the starting config.")
         return result
+
+    @contextmanager
+    def _noting_signals(self) -> Iterator[None]:
+        """Put Ctrl-C and SIGTERM off until the next look. Raised just anywhere, they can be lost in a finaliser."""
+
+        def note(*_: object) -> None:
+            if self._is_stopping:
+                raise KeyboardInterrupt
+            self._is_stopping = True
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        handlers = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def search(self, workers: Workers) -> list[FrozenTrial]:
         search = Search(self.objective, self.options)
@@ -151,12 +171,16 @@ class Study:
         last_beat = time.monotonic()
         try:
             while True:
+                if self._is_stopping:
+                    raise KeyboardInterrupt
                 while len(workers.busy) < workers.size and (trial := ledger.claim(propose)):
                     workers.give(trial, bars())
                 if not workers.busy and not ledger.others_running:
                     return
                 for trial, outcome in workers.results(_SECONDS_BETWEEN_LOOKS):
                     if isinstance(outcome, int):
+                        if self._is_stopping:  # The same signal has ended the worker, which is no fault of the trial's.
+                            continue
                         death = f"Its worker died with exit code {outcome}."
                         fate = "It will be run again." if ledger.lose(trial, death) else "It is given up."
                         print(f"Trial {trial.number} of {ledger.study.study_name}: {death} {fate}", file=sys.stderr)
