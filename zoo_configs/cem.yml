@@ -12,17 +12,17 @@ CartPole-v1:
   n_timesteps: 200000
   n_envs: 12
   pop_size: 24
-  n_top: 6
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: 10000000
+  n_timesteps: 15000000
   n_envs: 128
   pop_size: 128
-  n_top: 16
-  n_eval_episodes: 4
+  n_top: 12
+  n_eval_episodes: 8
+  initial_std: 1.5
   extra_noise_std: 0.3
-  noise_multiplier: 0.98
+  noise_multiplier: 0.985
   policy_kwargs: {activation_fn: nn.ReLU}
 
 Acrobot-v1:
@@ -38,11 +38,13 @@ MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 3000000
   n_envs: 64
-  pop_size: 64
-  n_top: 8
-  n_eval_episodes: 3
-  noise_multiplier: 0.97
-  policy_kwargs: {activation_fn: nn.ReLU}
+  pop_size: 51
+  n_top: 19
+  n_eval_episodes: 4
+  initial_std: 1.76
+  extra_noise_std: 0.04
+  noise_multiplier: 0.9933
+  policy_kwargs: {activation_fn: nn.ReLU, net_arch: [8]}
 
 MountainCarContinuous-v0:
   policy: MlpPolicy
