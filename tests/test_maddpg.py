@@ -354,6 +354,7 @@ def test_divergence_stops_with_a_message():
         ({"policy_kwargs": {"net_arch": [64]}}, "lower action_layer"),
         ({"policy_kwargs": {"net_arch": {"vf": [8]}}}, "net_arch entry"),
         ({"policy_kwargs": {"activation_fn": nn.GELU}}, "ReLU, Tanh"),
+        ({"env": VecFrameStack(make_vec_env(TENNIS), 2), "symmetry": {"observation_signs": [1] * 24}}, "needs 48"),
         ({"buffer_size": 2}, "buffer_size"),
         ({"buffer_size": 10**15}, "Lower buffer_size"),
         ({"env": gym.wrappers.TransformReward(Tug(), lambda reward: reward + 1)}, "must change both"),

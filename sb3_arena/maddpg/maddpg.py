@@ -206,7 +206,13 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         else:
             symmetries = as_symmetries(self.symmetry)
         for symmetry in symmetries:
-            symmetry.check_spaces(self.observation_space, self.action_space)
+            try:
+                symmetry.check_spaces(self.observation_space, self.action_space)
+            except ValueError as error:
+                if self.symmetry != "auto":
+                    raise
+                remedy = "The env declares it. If a wrapper has changed the spaces, pass another symmetry or None."
+                raise ValueError(f"{error} {remedy}") from None
         return symmetries
 
     def _scheduled(self, name: str) -> float:

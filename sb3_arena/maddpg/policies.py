@@ -99,7 +99,7 @@ class MlpPolicy(BasePolicy):
         return values.reshape(-1, self.n_agents, values.shape[-1]) if self.shared_actor else values.swapaxes(0, 1)
 
     def by_critic(self, values: Array) -> Array:
-        """(n, agents, size) -> what the critics read: one row for each match, in a fixed order, unless they are local."""
+        """(n, agents, size) -> what critics read: unless they are local, a row a match, in a fixed order."""
         return self.by_actor(values) if self.critic_kind == "local" else values.reshape(1, len(values), -1)
 
     def act(self, features: Array, target: bool = False) -> Array:

@@ -1,0 +1,124 @@
+"""MADDPG on the Tennis simulator: solving it, holding the score, and what flipping and noise decay contribute."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from benchmarks.curves import Curve, plot_curves
+from benchmarks.harness import in_processes, ratio_interval, seeds, table, target_table
+from benchmarks.tennis_runs import (
+    MAX_EPISODES,
+    PEER_SECONDS,
+    SOLVED,
+    WINDOW,
+    Run,
+    default_maddpg,
+    few_episodes_maddpg,
+    solve_with_stock_ddpg,
+    trained_on,
+)
+
+SEEDS = seeds(10)
+
+
+@cache
+def _maddpg(**settings: Any) -> list[Run]:
+    return in_processes(default_maddpg, [(seed, settings) for seed in SEEDS])
+
+
+def _column(runs: Sequence[Run], name: str) -> list[float]:
+    return [getattr(run, name) for run in runs]
+
+
+def _spread(values: Sequence[float], form: str = ",.0f") -> str:
+    return f"{np.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def _summary(runs: Sequence[Run]) -> tuple[str, str]:
+    return f"{sum(_column(runs, 'solved'))} of {len(runs)}", _spread(_column(runs, "episodes"))
+
+
+def solving() -> str:
+    ours = _maddpg()
+    few, stock = (in_processes(run, [(s,) for s in SEEDS]) for run in (few_episodes_maddpg, solve_with_stock_ddpg))
+    rows = [
+        (name, *_summary(runs), _spread(_column(runs, "steps")), _spread(_column(runs, "seconds"), ".1f"))
+        for name, runs in [("MADDPG, defaults", ours), ("MADDPG, `maddpg_few_episodes`", few), ("SB3 DDPG", stock)]
+    ]
+    n_solved = sum(_column(ours, "solved"))
+    episodes, few_episodes = (np.median(_column(runs, "episodes")) for runs in (ours, few))
+    seconds = _column(stock, "seconds"), _column(ours, "seconds")
+    targets = [
+        ("Seeds that the defaults solve", "10 of 10", f"{n_solved} of 10", n_solved == 10),
+        ("Their median episodes", "at most 450", f"{episodes:.0f}", episodes <= 450),
+        ("Less time than SB3 DDPG", "6x", ratio_interval(*seconds), np.median(seconds[0]) >= 6 * np.median(seconds[1])),
+        ("Median episodes, `maddpg_few_episodes`", "at most 200", f"{few_episodes:.0f}", few_episodes <= 200),
+    ]
+    return "\n\n".join(
+        [
+            "## Tennis: solving it",
+            f"These are scores in our simulator, not in Unity. Solved means that the better agent's total averages "
+            f"{SOLVED} over {WINDOW} training episodes in a row. Every episode counts, the random ones and those "
+            f"{WINDOW} too. Runs go two at a time, each on one core, timed from building the model, with imports and "
+            f"compilation paid before. A run is given up after {MAX_EPISODES:,} episodes, or for DDPG {PEER_SECONDS} s, "
+            "and counts with what it used. DDPG plays both rackets as one agent. It has our layer sizes, "
+            "`VecNormalize`, 4-step returns, decaying noise and one update for four steps, "
+            "which with another tied for the best of three settings tried. Figures are medians and ranges.",
+            table(("", "Solved", "Episodes", "Steps", "Seconds"), rows),
+            target_table(targets),
+        ]
+    )
+
+
+def holding() -> str:
+    interval, last = 20_000, 3
+    scores = np.array(in_processes(trained_on, [(seed, interval) for seed in SEEDS]))
+    rows = [
+        (f"{interval * i:,}", _spread(column, ".2f"), f"{(column >= 2.5).sum()} of 10")
+        for i, column in enumerate(scores.T, 1)
+    ]
+    n_reached, n_held = (scores >= 2.5).any(1).sum(), (scores[:, -last:] >= 2.5).all(1).sum()
+    held = np.median(scores[:, -last:].min(1))
+    return "\n\n".join(
+        [
+            "## Tennis: training on",
+            "The `maddpg` config, which is the defaults with a learning rate that falls to zero. Each score is "
+            "the mean of 100 fresh episodes without noise, given as the median and range of 10 seeds. "
+            "The ceiling is about 2.6.",
+            table(("Steps", "Score", "Seeds at 2.5 or more"), rows),
+            target_table([(f"Worst of the last {last} evaluations, median seed", "2.5", f"{held:.2f}", held >= 2.5)]),
+            f"{n_reached} of 10 seeds reach 2.5, and {n_held} are there at each of the last {last} evaluations.",
+        ]
+    )
+
+
+def _curve(run: Run) -> Curve:
+    return np.arange(1, run.episodes + 1), np.convolve(run.scores, np.ones(WINDOW) / WINDOW)[: run.episodes]
+
+
+def ablations() -> str:
+    pairs = {
+        "Flipping, shared actor": (_maddpg(), _maddpg(symmetry=None)),
+        "Flipping, separate actors": (_maddpg(shared_actor=False), _maddpg(shared_actor=False, symmetry=None)),
+        "Noise decay": (_maddpg(), _maddpg(noise_half_life=None)),
+    }
+    rows = [
+        (name, *_summary(on), *_summary(off), ratio_interval(_column(off, "episodes"), _column(on, "episodes")))
+        for name, (on, off) in pairs.items()
+    ]
+    panels = {
+        name: {label: [_curve(run) for run in runs] for label, runs in zip(("on", "off"), pair, strict=True)}
+        for name, pair in pairs.items()
+    }
+    return "\n\n".join(
+        [
+            "## Tennis: flipping and noise decay",
+            "One change to the defaults at a time, on the same 10 seeds. Without decay the noise keeps its first "
+            "deviation. A ratio above 1 means that the feature helps; brackets hold its 95% bootstrap interval.",
+            table(("", "On: solved", "episodes", "Off: solved", "episodes", "Episodes, off over on"), rows),
+            f"![The mean of the last {WINDOW} episodes]({plot_curves('tennis_ablations', panels, 'Episodes')})",
+            f"Median and quartiles of the mean of the last {WINDOW} episodes. A run stops once it is solved.",
+        ]
+    )
