@@ -44,10 +44,10 @@ def zoo_winner(study: optuna.Study, env_id: str, budget: int) -> Config:
     return load_config("ars", env_id, hyperparams=params)
 
 
-def race(env_id: str, our_budget: int, budget: int) -> str:
+def race(env_id: str, budget: int) -> str:
     """Both commands start together on a core each, and the zoo's is stopped when ours has written its last file."""
     flags = f"--env {env_id} --n-trials 100000 --study-name race"
-    ours = f"sb3_arena tune --algo cem {flags} -n {our_budget} --timeout {SEARCH_SECONDS}"
+    ours = f"sb3_arena tune --algo cem {flags} -n {budget} --timeout {SEARCH_SECONDS}"
     theirs = f"rl_zoo3.train --algo ars {flags} -n {budget} --optimize --num-threads 1 --storage sqlite:///zoo.db"
     quiet = {"stdout": subprocess.DEVNULL, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
@@ -70,7 +70,7 @@ def race(env_id: str, our_budget: int, budget: int) -> str:
         return f"{scores.mean():.1f} (worst seed {scores.min():.1f})"
 
     rows = [
-        ("`sb3-arena tune --algo cem`", f"{our_budget:,}", len(trials), our_runs, shown(our_scores)),
+        ("`sb3-arena tune --algo cem`", f"{budget:,}", len(trials), our_runs, shown(our_scores)),
         ("`rl_zoo3 --optimize --algo ars`", f"{budget:,}", zoo_runs, zoo_runs, shown(zoo_scores)),
     ]
     return f"""## Tuning on {env_id}
@@ -87,20 +87,19 @@ as good: {verdict(our_scores.mean() >= zoo_scores.mean())}.
 
 
 def cartpole() -> str:
-    return race("CartPole-v1", 50_000, 50_000)
+    return race("CartPole-v1", 50_000)
 
 
 def pendulum() -> str:
-    return race("Pendulum-v1", 2_000_000, 150_000) + (
-        "\nOur runs have the budget of the zoo's own ARS config. The zoo's are shorter, since it would finish none of "
-        "that length in this time. So the scores compare what each gets from that time, not from equal steps.\n"
+    return race("Pendulum-v1", 300_000) + (
+        "\nThe zoo's own budget here is 2,000,000 steps, at which it would finish no run in this time. This one is too "
+        "short for either method to solve the task; the next table has CEM at its full budget.\n"
     )
 
 
 def configs() -> str:
-    tasks = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCarContinuous-v0"]
-    shipped = [load_config("cem", env_id) for env_id in (*tasks, "MountainCar-v0")]
-    shipped += [load_config("reinforce", env_id) for env_id in tasks]
+    tasks = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
+    shipped = [load_config(algo, env_id) for algo in ("cem", "reinforce") for env_id in tasks]
     calls = [(config.algo, config.env_id, config.values, seed) for config in shipped for seed in seeds(10)]
     results = np.reshape(in_processes(timed_score, calls), (len(shipped), -1, 2)).transpose(0, 2, 1)
     rows = [

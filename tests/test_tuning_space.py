@@ -14,7 +14,9 @@ def space_of(text, tmp_path, algo="cem", values=None):
     ("algo", "env_id"),
     [
         ("cem", "CartPole-v1"),
-        ("reinforce", "Pendulum-v1"),
+        ("cem", "Pendulum-v1"),
+        ("reinforce", "CartPole-v1"),
+        ("reinforce", "Acrobot-v1"),
         ("reinforce", "sb3_arena/Pong-v0"),
         ("maddpg", "sb3_arena/Tennis-v0"),
     ],

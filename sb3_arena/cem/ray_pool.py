@@ -18,6 +18,7 @@ def connect(address: str | None, n_cpus: int) -> None:
     import ray
     from ray._private import node, ray_constants
 
+    address = None if address in ("", "local") else address
     with ExitStack() as patches:
         if address is None or address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
             # On Linux, Ray would look up this machine's outward address and listen there.

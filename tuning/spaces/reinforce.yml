@@ -8,6 +8,19 @@ default:
   ent_coef: [0, 0.001, 0.01]
   policy_kwargs.net_arch: [[32], [64], [32, 32], [64, 64]]
 
+Pendulum-v1: &swinging
+  learning_rate: {low: 0.0015, high: 0.015, log: true}
+  gamma: {low: 0.9, high: 0.995}
+  episode_decay: {low: 0.8, high: 0.96}
+  gae_lambda: {low: 0.6, high: 1}
+  clip_range: {low: 0.1, high: 0.5, log: true}
+  policy_kwargs.net_arch: [[64], [32, 32]]
+
+Acrobot-v1:
+  <<: *swinging
+  n_episodes: {low: 2, high: 16, log: true}
+  ent_coef: [0, 0.003, 0.01, 0.03]
+
 # Here an episode is a rally.
 sb3_arena/Pong-v0:
   learning_rate: {low: 0.0003, high: 0.005, log: true}
