@@ -20,6 +20,7 @@ from sb3_arena.zoo.evaluation import evaluate
 
 PONG = "sb3_arena/Pong-v0"
 RECIPE = load_config("reinforce", PONG)
+SEEDS = seeds(6)[3:]
 POINTS_WINDOW = 400
 
 
@@ -76,7 +77,7 @@ def _train(seed: int, env_kwargs: dict[str, Any], settings: dict[str, Any], pict
 def _draw_weights(model: REINFORCE) -> None:
     """The hidden units that sway the choice most: what each makes of a pixel lit in this frame."""
     policy: Any = model.policy
-    weights = policy.hidden_weights.detach().numpy().reshape(2, 80, 80, -1)[1]
+    weights = policy.hidden_weights.detach().numpy().reshape(2, 40, 40, -1)[1]
     readout = policy.output.weight.detach().numpy()[0]
     figure = Figure((10, 5.4), layout="constrained")
     for axes, unit in zip(figure.subplots(2, 4).flat, np.argsort(-readout)[[0, 1, 2, 3, -1, -2, -3, -4]], strict=True):
@@ -87,7 +88,7 @@ def _draw_weights(model: REINFORCE) -> None:
 
 
 def _bare_rate() -> float:
-    game = Emulators(1, whole_screen=False).games[0]
+    game = Emulators(1, cell=4).games[0]
     start = time.perf_counter()
     for frame in range(80_000):
         game.act(3 + frame // 20 % 2)
@@ -97,7 +98,7 @@ def _bare_rate() -> float:
 
 
 def recipe() -> str:
-    runs = in_processes(_train, [(seed, {}, {}, seed == seeds(1)[0]) for seed in seeds(3)], workers=1)
+    runs = [in_processes(_train, [(seed, {}, {}, seed == SEEDS[0])])[0] for seed in SEEDS]
     bare = sum(in_processes(_bare_rate, [(), ()]))
     score, seconds, rate = (float(np.median([run[key] for run in runs])) for key in ("score", "seconds", "rate"))
     memory = runs[0]["megabytes"]
@@ -115,8 +116,7 @@ def recipe() -> str:
         ("Memory, all processes", "under 1,500 MB", f"{peak:.0f} MB at most", peak < 1500),
     ]
     rows = [
-        (s, f"{r['score']:+.1f}", f"{r['seconds']:.0f}", f"{r['rate']:,.0f}")
-        for s, r in zip(seeds(3), runs, strict=True)
+        (s, f"{r['score']:+.1f}", f"{r['seconds']:.0f}", f"{r['rate']:,.0f}") for s, r in zip(SEEDS, runs, strict=True)
     ]
     image = plot_curves("pong-learning", {"Pong": {"REINFORCE": [run["curve"] for run in runs]}}, "Steps")
     return f"""## Pong: the recipe

@@ -6,6 +6,7 @@ import json
 import random
 import zipfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -286,3 +287,17 @@ def test_cuda(case, tmp_path):
     assert model.policy.device.type == "cuda"
     model.save(tmp_path / "model")
     assert th.equal(weights(case.cls.load(tmp_path / "model", device="cpu")), weights(model))
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_file_of_format_1_opens_whole(name):
+    """These files are never regenerated: a change that breaks them needs a migration."""
+    case, folder = ALGORITHMS[name], Path(__file__).parent / "format_1"
+    model = case.cls.load(folder / name, case.env())
+    with np.load(folder / f"{name}.npz") as then:
+        np.testing.assert_allclose(
+            model.predict(then["observations"], deterministic=True)[0], then["actions"], atol=1e-5
+        )
+    updates = model._n_updates
+    assert model.learn(STEPS, reset_num_timesteps=False).num_timesteps == 2 * STEPS
+    assert model._n_updates > updates > 0

@@ -39,7 +39,7 @@ def test_a_whole_game_is_ales_with_four_frames_a_step():
             screen = frames[-1][0]
             np.testing.assert_array_equal(ours.render(), screen)
             lit = (screen != screen[100, 0]).any(-1)[34:194:2]
-            np.testing.assert_array_equal(observation[1], 255 * (lit[:, ::2] | lit[:, 1::2]))
+            np.testing.assert_array_equal(observation[1], 255 * lit.reshape(40, 2, 40, 4).any((1, 3)))
     assert rewards.count(-1) == 21
 
 
@@ -56,7 +56,7 @@ def test_each_input_passes_the_checker_and_trains(observation):
 
 
 def test_the_first_picture_is_the_last_steps_second_and_little_is_lit():
-    for observation, most in ("court", 45), ("screen", 700):
+    for observation, most in ("court", 16), ("screen", 700):
         pictures = play(make_vec_env(PONG, env_kwargs={"observation": observation}), 60)[:, 0]
         np.testing.assert_array_equal(pictures[1:, 0], pictures[:-1, 1])
         assert 0 < np.count_nonzero(pictures, axis=(2, 3)).max() <= most
@@ -107,7 +107,7 @@ def test_a_dead_worker_is_an_error():
 
 def test_no_worker_outlives_a_killed_parent():
     program = (
-        "from sb3_arena.envs.pong.workers import WorkerGroup; group = WorkerGroup(1, False); group.ask('draw', 0); "
+        "from sb3_arena.envs.pong.workers import WorkerGroup; group = WorkerGroup(1, 4); group.ask('draw', 0); "
         "group.answer(); print(group.process.pid, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
@@ -140,11 +140,11 @@ def test_the_network_is_the_textbook_one():
     options = {"hidden_units": 3, "activation": "sigmoid", "init": "uniform"}
     policy = REINFORCE("PongPolicy", gym.make(PONG), policy_kwargs=options, seed=0).policy
     first, second = policy.hidden_weights.detach().numpy(), policy.output.weight.detach().numpy()
-    assert (first.shape, second.shape) == ((12_800, 3), (1, 3))
+    assert (first.shape, second.shape) == ((3_200, 3), (1, 3))
     assert 0 <= first.min() < 0.01 and 0.99 < first.max() <= 1
-    picture = np.zeros((2, 80, 80), np.uint8)
+    picture = np.zeros((2, 40, 40), np.uint8)
     picture[1, 2, 3] = 255
-    hidden = 1 / (1 + np.exp(-first[6400 + 2 * 80 + 3]))
+    hidden = 1 / (1 + np.exp(-first[1600 + 2 * 40 + 3]))
     chance_of_up = 1 / (1 + np.exp(-second @ hidden))
     assert policy.predict(picture[None].repeat(4000, 0))[0].mean() == pytest.approx(chance_of_up[0], abs=0.025)
 

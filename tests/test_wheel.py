@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-SHIPPED = {"sb3_arena": "sb3_arena", "zoo_configs": "sb3_arena/zoo_configs"}
+SHIPPED = {"sb3_arena": "sb3_arena", "zoo_configs": "sb3_arena/zoo_configs", "tuning/spaces": "sb3_arena/tuning/spaces"}
 
 
 def test_the_wheel_holds_everything_and_trains_outside_the_checkout(tmp_path):

@@ -9,13 +9,13 @@ default:
 # PongPolicy's defaults are this recipe's settings.
 sb3_arena/Pong-v0:
   policy: PongPolicy
-  n_timesteps: 480000
+  n_timesteps: 540000
   n_envs: 32
 
 # ALE's own ids get PongPolicy's error, which names the id to use, and not a network of 100,800 dense inputs.
 atari:
   policy: PongPolicy
-  n_timesteps: 480000
+  n_timesteps: 540000
 
 CartPole-v1:
   policy: MlpPolicy

@@ -52,7 +52,7 @@ class CEM(ArenaAlgorithm):
         pop_size: int = 8,
         n_top: int | None = None,
         initial_std: float = 1.0,
-        extra_noise_std: float = 0.5,
+        extra_noise_std: float = 0.8,
         noise_multiplier: float = 0.99,
         n_eval_episodes: int = 1,
         zero_policy: bool = True,

@@ -1,6 +1,6 @@
 """Adam for the pixel layer: it touches only the rows of lit pixels, and moves seldom-lit ones further.
 
-A paddle's pixels are lit in one picture in ten, and any one of the ball's in one in 2,500. At one step size the
+A paddle's pixels are lit in one picture in ten, and any one of the ball's in one in 1,000. At one step size the
 paddles' rows thrash before the ball's have moved. So each row's step is divided by the square root of how many times
 its pixel has been lit, as the error of an average is. Well-trodden paths settle, and new ones stay quick to learn.
 """

@@ -23,8 +23,8 @@ from sb3_arena.reinforce.pixels import SumLitRows, pack, sum_lit_rows
 from sb3_arena.reinforce.policies import ReinforcePolicy
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
-# About this many pixels of the court are lit at once, and only those add to a hidden unit.
-_TYPICAL_LIT_PIXELS = 70
+# Only the few lit pixels add to a hidden unit, so their weights need not shrink with the size of the picture.
+_PIXEL_WEIGHT_SPREAD = 0.36
 
 
 @saved_as("PongPolicy")
@@ -42,10 +42,10 @@ class PongPolicy(ReinforcePolicy):
 
     optimizer: PixelAdam
     defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": LinearSchedule(5e-3, 5e-4, 1),
+        "learning_rate": LinearSchedule(5e-3, 5e-4, 0.6),
         "gamma": 0.99,
         "n_episodes": 16,
-        "episode_decay": 0.78,
+        "episode_decay": 0.85,
         "min_weight": 0.1,
         "gae_lambda": 0.93,
         "ent_coef": 0.005,
@@ -82,7 +82,7 @@ class PongPolicy(ReinforcePolicy):
         self.return_normalizer = Normalizer(1)
         self.head = Bernoulli(())
 
-        spread = 3 / math.sqrt(_TYPICAL_LIT_PIXELS if self.sees_pixels else n_inputs)
+        spread = _PIXEL_WEIGHT_SPREAD if self.sees_pixels else 1 / math.sqrt(n_inputs)
         self.hidden_weights = nn.Parameter(spread * th.randn(n_inputs, hidden_units))
         self.hidden_biases = nn.Parameter(th.zeros(hidden_units))
         self.activation = _ACTIVATIONS[activation]()

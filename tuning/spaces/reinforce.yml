@@ -23,7 +23,7 @@ Acrobot-v1:
 
 # Here an episode is a rally.
 sb3_arena/Pong-v0:
-  learning_rate: {low: 0.0003, high: 0.005, log: true}
+  learning_rate: {low: 0.001, high: 0.01, log: true}
   gamma: {low: 0.95, high: 0.995}
   n_episodes: {low: 8, high: 64, log: true}
   episode_decay: {low: 0.5, high: 0.95}

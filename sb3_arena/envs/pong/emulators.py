@@ -18,20 +18,22 @@ DOWN, UP, STILL = range(3)
 _ACTIONS = (Action.LEFT, Action.RIGHT, Action.NOOP)
 
 
-def lit_pixels(screens: np.ndarray, whole_screen: bool) -> np.ndarray:
-    """(n, 210, 160) colours -> (n, 210, 160) or, for the court at half size, (n, 80, 80): True where something is."""
-    if whole_screen:
+def lit_pixels(screens: np.ndarray, cell: int) -> np.ndarray:
+    """(n, 210, 160) colours -> True where something is: on the whole screen if `cell` is 1, else on the court, in
+    squares of 2 or 4 pixels a side."""
+    if cell == 1:
         # Walls and background both span whole rows, and nothing else reaches the right edge.
         return screens != screens[:, :, -1:]
     court = screens[:, COURT_ROWS]
-    # Two neighbouring flags read as one 16-bit number, which is not 0 if either is lit.
-    return (court != court[:, :1, -1:]).view(np.uint16) != 0
+    # Neighbouring flags, read as one wider number, are not 0 if any is lit.
+    lit = (court != court[:, :1, -1:]).view(f"u{cell}") != 0
+    return lit if cell == 2 else lit[:, ::2] | lit[:, 1::2]
 
 
 class Emulators:
     """Pictures are returned with 8 pixels to a byte, since they may have to cross a pipe."""
 
-    def __init__(self, n_games: int, whole_screen: bool) -> None:
+    def __init__(self, n_games: int, cell: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         rom = roms.get_rom_path("pong")
         assert rom is not None
@@ -42,11 +44,11 @@ class Emulators:
             game.setFloat("repeat_action_probability", 0)
             game.loadROM(rom)
         self.fresh_state = self.games[0].cloneState(include_rng=True)
-        self.whole_screen = whole_screen
+        self.cell = cell
         self.screens = np.zeros((n_games, *SCREEN_SHAPE), np.uint8)
 
     def _pictures(self, screens: np.ndarray) -> np.ndarray:
-        return np.packbits(lit_pixels(screens, self.whole_screen), axis=-1)
+        return np.packbits(lit_pixels(screens, self.cell), axis=-1)
 
     def start(self, games: list[int], idle_frames: list[int]) -> np.ndarray:
         """Begin each of `games` anew, and let some frames pass."""
@@ -89,4 +91,4 @@ def serve(emulators: Emulators) -> None:
 
 
 if __name__ == "__main__":
-    serve(Emulators(n_games=int(sys.argv[1]), whole_screen=sys.argv[2] == "True"))
+    serve(Emulators(n_games=int(sys.argv[1]), cell=int(sys.argv[2])))

@@ -1,6 +1,5 @@
 """`sb3_arena/Pong-v0`: up or down, four frames a step, seen as this frame and the last."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -16,15 +15,12 @@ from sb3_arena.envs.pong.workers import LocalGroup, WorkerGroup
 from sb3_arena.envs.single import SingleEnv
 
 FRAMES_PER_STEP = 4
-COURT_SHAPE = (80, 80)
 # With fewer, waking a worker takes a large part of its time.
 LEAST_GAMES_PER_PROCESS = 2
 
-_OBSERVATION_SPACES: dict[str, Callable[[], spaces.Box]] = {
-    "court": lambda: spaces.Box(0, 255, (2, *COURT_SHAPE), np.uint8),
-    "screen": lambda: spaces.Box(0, 255, (2, *SCREEN_SHAPE), np.uint8),
-    "positions": lambda: spaces.Box(-1, 1, (8,), np.float32),
-}
+# The side of the square of screen pixels that becomes one pixel, and the picture's shape. A finer court learns more
+# slowly, since each of the ball's paths is then learned apart from its neighbours.
+_PICTURES = {"court": (4, (40, 40)), "screen": (1, SCREEN_SHAPE), "positions": (2, (80, 80))}
 
 
 class BatchedPong(BatchedEnv):
@@ -48,26 +44,27 @@ class BatchedPong(BatchedEnv):
         noop_max: int = 30,
         n_processes: int | None = None,
     ) -> None:
-        check_choice("observation", observation, _OBSERVATION_SPACES)
+        check_choice("observation", observation, _PICTURES)
         check_number("sticky_actions", sticky_actions, least=0, below=1)
         check_count("noop_max", noop_max)
         check_number("noop_max", noop_max, most=60)  # The first ball is served soon after.
-        super().__init__(n_envs, _OBSERVATION_SPACES[observation](), spaces.Discrete(2), max_episode_steps)
+        cell, (height, width) = _PICTURES[observation]
+        pictures = spaces.Box(0, 255, (2, height, width), np.uint8)
+        observation_space = spaces.Box(-1, 1, (8,)) if observation == "positions" else pictures
+        super().__init__(n_envs, observation_space, spaces.Discrete(2), max_episode_steps)
         if n_processes is None:
             n_processes = max(min(th.get_num_threads(), n_envs // LEAST_GAMES_PER_PROCESS), 1)
         check_count("n_processes", n_processes)
         self.observation, self.sticky_actions, self.noop_max = observation, sticky_actions, noop_max
 
-        whole_screen = observation == "screen"
-        height, width = SCREEN_SHAPE if whole_screen else COURT_SHAPE
         # The last frame and this one, 8 pixels to a byte.
         self.frames = np.zeros((n_envs, 2, height, width // 8), np.uint8)
         self.last_moves = np.full(n_envs, STILL)
         bounds = np.linspace(0, n_envs, min(n_processes, n_envs) + 1).astype(int).tolist()
         self.shares = [slice(*pair) for pair in pairwise(bounds)]
         # Workers start first, so that they load their games while this process loads its own.
-        workers = [WorkerGroup(share.stop - share.start, whole_screen) for share in self.shares[1:]]
-        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(bounds[1], whole_screen), *workers]
+        workers = [WorkerGroup(share.stop - share.start, cell) for share in self.shares[1:]]
+        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(bounds[1], cell), *workers]
 
     def _observe(self, frames: np.ndarray) -> np.ndarray:
         pictures = np.unpackbits(frames.reshape(-1)).reshape(*frames.shape[:-1], -1)

@@ -13,8 +13,8 @@ from sb3_arena.envs.pong import emulators
 class LocalGroup:
     """Runs in this process, and only when asked for the answer, by which time the workers are busy too."""
 
-    def __init__(self, n_games: int, whole_screen: bool) -> None:
-        self.emulators = emulators.Emulators(n_games, whole_screen)
+    def __init__(self, n_games: int, cell: int) -> None:
+        self.emulators = emulators.Emulators(n_games, cell)
 
     def ask(self, method: str, *arguments: Any) -> None:
         self._call = method, arguments
@@ -36,8 +36,8 @@ def _stop(process: subprocess.Popen) -> None:
 class WorkerGroup:
     """Runs in a process of its own. It is not `multiprocessing`'s, so users' scripts need no `__main__` guard."""
 
-    def __init__(self, n_games: int, whole_screen: bool) -> None:
-        command = [sys.executable, "-P", emulators.__file__, str(n_games), str(whole_screen)]
+    def __init__(self, n_games: int, cell: int) -> None:
+        command = [sys.executable, "-P", emulators.__file__, str(n_games), str(cell)]
         # In its own session, Ctrl-C reaches only the parent, which may still need the worker to save a checkpoint.
         self.process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
