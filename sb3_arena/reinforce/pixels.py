@@ -1,6 +1,6 @@
 """A linear layer for pictures in which few pixels are lit.
 
-Multiplying by a picture of zeros and ones is adding up the weight rows of its lit pixels: some 25 rows of 3,200 in Pong.
+Multiplying by a picture of zeros and ones is adding up the weight rows of its lit pixels: some 25 of 3,200 in Pong.
 Pictures are held as bits, 64 to a word.
 """
 
