@@ -64,8 +64,8 @@ def solving() -> str:
             f"{WINDOW} too. Runs go two at a time, each on one core, timed from building the model, with imports and "
             f"compilation paid before. A run is given up after {MAX_EPISODES:,} episodes, or for DDPG {PEER_SECONDS} s, "
             "and counts with what it used. DDPG plays both rackets as one agent. It has our layer sizes, "
-            "`VecNormalize`, 4-step returns, decaying noise and one update for four steps, "
-            "which with another tied for the best of three settings tried. Figures are medians and ranges.",
+            "`VecNormalize`, 4-step returns, decaying noise and one update for four steps; "
+            "three such settings were tried, and none did clearly better. Figures are medians and ranges.",
             table(("", "Solved", "Episodes", "Steps", "Seconds"), rows),
             target_table(targets),
         ]
@@ -84,9 +84,9 @@ def holding() -> str:
     return "\n\n".join(
         [
             "## Tennis: training on",
-            "The `maddpg` config, which is the defaults with a learning rate that falls to zero. Each score is "
-            "the mean of 100 fresh episodes without noise, given as the median and range of 10 seeds. "
-            "The ceiling is about 2.6.",
+            "The `maddpg` config, which is the defaults with more lasting noise and a learning rate that falls to "
+            "zero. Each score is the mean of 100 fresh episodes without noise, given as the median and range of 10 "
+            "seeds. The ceiling is about 2.6.",
             table(("Steps", "Score", "Seeds at 2.5 or more"), rows),
             target_table([(f"Worst of the last {last} evaluations, median seed", "2.5", f"{held:.2f}", held >= 2.5)]),
             f"{n_reached} of 10 seeds reach 2.5, and {n_held} are there at each of the last {last} evaluations.",
@@ -100,8 +100,7 @@ def _curve(run: Run) -> Curve:
 
 def ablations() -> str:
     pairs = {
-        "Flipping, shared actor": (_maddpg(), _maddpg(symmetry=None)),
-        "Flipping, separate actors": (_maddpg(shared_actor=False), _maddpg(shared_actor=False, symmetry=None)),
+        "Flipping": (_maddpg(), _maddpg(symmetry=None)),
         "Noise decay": (_maddpg(), _maddpg(noise_half_life=None)),
     }
     rows = [

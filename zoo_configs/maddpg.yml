@@ -1,9 +1,10 @@
 # MADDPG's defaults were tuned on Tennis. For an env in which episodes are slow, see maddpg_few_episodes.yml.
 sb3_arena/Tennis-v0:
   policy: MlpPolicy
-  n_timesteps: 200000
+  n_timesteps: 160000
   n_envs: 4
   learning_rate: lin_2e-3
+  final_noise_std: 0.33  # Keeps faults and fresh serves coming once the rallies are long.
 
 # The Udacity build, as in: --env unity:Tennis_Linux/Tennis.x86_64. Here n_envs counts players.
 unity:Tennis:

@@ -7,7 +7,6 @@ other devices. Only operations that the two libraries spell alike are used, with
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch as th
 from torch import nn
 
 from sb3_arena.common.checks import unknown_name
+from sb3_arena.common.compiled import compiled
 
 #: A numpy array or a torch tensor.
 Array = Any
@@ -31,19 +31,27 @@ def working_view(tensor: th.Tensor) -> Array:
     return tensor.detach().numpy() if tensor.is_cpu else tensor.detach()
 
 
-@cache
-def _zeros(size: int) -> np.ndarray:
-    return np.zeros(size, np.float32)
+@compiled
+def _add_and_rectify(values: np.ndarray, biases: np.ndarray) -> None:
+    for copy in range(values.shape[0]):
+        for row in range(values.shape[1]):
+            for i in range(values.shape[2]):
+                value = values[copy, row, i] + biases[copy, 0, i]
+                values[copy, row, i] = np.float32(0) if value < 0 else value
 
 
-def _relu(x: Array) -> Array:
-    # Against a row of zeros, numpy's maximum is several times quicker than against the number.
-    return np.maximum(x, _zeros(x.shape[-1]), out=x) if isinstance(x, np.ndarray) else x.relu()
+@compiled
+def _zero_where_inactive(gradient: np.ndarray, outputs: np.ndarray) -> None:
+    for copy in range(gradient.shape[0]):
+        source = min(copy, len(outputs) - 1)
+        for row in range(gradient.shape[1]):
+            for i in range(gradient.shape[2]):
+                gradient[copy, row, i] *= np.float32(outputs[source, row, i] > 0)
 
 
 #: Each activation, and its slope as a function of its output.
 ACTIVATIONS: dict[type[nn.Module], tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
-    nn.ReLU: (_relu, lambda y: y > 0),
+    nn.ReLU: (lambda x: x.clip(min=0), lambda y: y > 0),
     nn.Tanh: (lambda x: library(x).tanh(x), lambda y: 1 - y * y),
     nn.LeakyReLU: (lambda x: library(x).maximum(x, 0.01 * x), lambda y: library(y).sign(y).clip(min=0.01)),
     nn.ELU: (lambda x: x.clip(min=0) + library(x).exp(x.clip(max=0)) - 1, lambda y: 1 + y.clip(max=0)),
@@ -101,20 +109,30 @@ class Network(nn.Module):
         """Views of the weights, in the library of `like`."""
         if not isinstance(like, np.ndarray):
             return self.split(self.weights)
-        if self._views[0] != self.weights.data_ptr():
-            self._views = self.weights.data_ptr(), self.split(self.weights.detach().numpy())
+        weights: Any = self._parameters["weights"]  # Quicker than a module's attribute lookup.
+        if self._views[0] != weights.data_ptr():
+            self._views = weights.data_ptr(), self.split(weights.detach().numpy())
         return self._views[1]
+
+    def _is_compiled(self, values: Array) -> bool:
+        """The usual case, ReLU on the CPU, takes one pass over a layer where numpy would take two slower ones."""
+        return self.activation_fn is nn.ReLU and isinstance(values, np.ndarray)
 
     def trace(self, values: Array, joining: Array = None) -> list[Array]:
         """Run the network. Returns the input of each layer, which a backward pass needs, and then the output."""
         xp, activate, trace = library(values), ACTIVATIONS[self.activation_fn][0], []
         for depth, (weights, biases) in enumerate(self.layers(values)):
-            values = activate(values) if depth else values
             if depth == self.joining_layer:
-                values = xp.concatenate([values, xp.tile(joining, (len(values) // len(joining), 1, 1))], -1)
+                joining = joining if len(joining) == len(values) else xp.tile(joining, (len(values), 1, 1))
+                values = xp.concatenate([values, joining], -1)
             trace.append(values)
             values = values @ weights
-            values += biases
+            if depth == len(self.shapes) - 1:
+                values += biases
+            elif self._is_compiled(values):
+                _add_and_rectify(values, biases)
+            else:
+                values = activate(values + biases)
         return [*trace, values]
 
     def forward(self, values: Array, joining: Array = None) -> Array:
@@ -126,7 +144,10 @@ class Network(nn.Module):
         transposed = self.layers(gradient)[depth][0][:, :size].mT
         # numpy's matmul is slow at outer products.
         gradient = gradient * transposed if gradient.shape[-1] == 1 else gradient @ transposed
-        gradient *= ACTIVATIONS[self.activation_fn][1](trace[depth][..., :size])
+        if self._is_compiled(gradient):
+            _zero_where_inactive(gradient, trace[depth])
+        else:
+            gradient *= ACTIVATIONS[self.activation_fn][1](trace[depth][..., :size])
         return gradient
 
     def weight_gradient(self, trace: list[Array], gradient: Array) -> Array:
