@@ -108,7 +108,8 @@ def configs() -> str:
     ]
     return f"""## The shipped configs for classic control
 
-Each is trained on 10 seeds, on one core, and scored on 100 episodes for each seed.
+Each is trained on 10 seeds, on one core, and scored on 100 episodes for each seed. Failures on these seeds led to
+new settings, chosen on other seeds, for CEM on Pendulum and for REINFORCE on Acrobot and MountainCarContinuous.
 
 {table(["Algorithm", "Env", "Steps", "Seconds", "Mean score", "Worst seed"], rows)}
 """
@@ -188,8 +189,8 @@ def slow_env(env_id: str):
 
 
 def ray() -> str:
-    rows, met = [], True
-    for env_id, pop_size in ("Pendulum-v1", 8), ("CartPole-v1", 32):
+    rows, verdicts = [], []
+    for env_id, pop_size, steps in ("Pendulum-v1", 8, 4800), ("CartPole-v1", 32, 16_000):
         speeds, waits = [], []
         for n_workers in 0, 1, 2:
             make = slow_env(env_id)
@@ -197,20 +198,22 @@ def ray() -> str:
                 model, start = CEM("MlpPolicy", env, pop_size=pop_size, seed=seeds(1)[0]), time.perf_counter()
                 model.learn(1600)
                 middle = time.perf_counter()
-                model.learn(8000, reset_num_timesteps=False)
-                speeds.append(8000 / (time.perf_counter() - middle))
+                model.learn(steps, reset_num_timesteps=False)
+                speeds.append(steps / (time.perf_counter() - middle))
                 waits.append(middle - start - 1600 / speeds[-1])
         plain, one, two = speeds
         ratios = f"{two / plain:.2f}x", f"{two / one:.2f}x"
-        rows.append((env_id, pop_size, *(f"{speed:.0f}" for speed in speeds), *ratios, f"{waits[-1]:.1f}"))
-        met &= two >= 1.7 * max(plain, one)
-    header = ["Env", "`pop_size`", "No Ray", "1 worker", "2 workers", "Over no Ray", "Over 1 worker", "Start-up, s"]
+        rows.append(
+            (env_id, pop_size, f"{steps:,}", *(f"{speed:.0f}" for speed in speeds), *ratios, f"{waits[-1]:.1f}")
+        )
+        verdicts.append(f"{verdict(two >= 1.7 * max(plain, one))} on {env_id}")
+    header = ["Env", "`pop_size`", "Steps", "No Ray", "1 worker", "2 workers", "Over no Ray", "Over 1", "Start-up, s"]
     return f"""## CEM on Ray
 
 Steps a second on an env that burns 1 ms of CPU a step, once Ray has started. Pendulum's episodes are all of one length;
-CartPole's differ, so a generation may wait for its last one.
+CartPole's differ, so a generation may wait for its last one, and those played beyond the budget are dropped.
 
 {table(header, rows)}
 
-Target of 1.7x with two workers: {verdict(met)}.
+Target of 1.7x with two workers, over no Ray and over one worker: {", ".join(verdicts)}.
 """

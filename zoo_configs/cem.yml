@@ -15,13 +15,13 @@ CartPole-v1:
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: 15000000
+  n_timesteps: 10000000
   n_envs: 128
   pop_size: 128
   n_top: 12
   n_eval_episodes: 8
-  initial_std: 1.5
-  extra_noise_std: 0.3
+  initial_std: 3
+  extra_noise_std: 0.4
   noise_multiplier: 0.985
   policy_kwargs: {activation_fn: nn.ReLU}
 

@@ -34,27 +34,32 @@ Pendulum-v1:
   clip_range: 0.207
   policy_kwargs: {net_arch: [32, 32]}
 
-# With one episode to an update, about one seed in five settles on a policy that never reaches the goal.
+# Some seeds settle on a policy that never reaches the goal. Many episodes to an update and whole returns make that rare.
 Acrobot-v1:
   policy: MlpPolicy
-  n_timesteps: 100000
-  n_envs: 8
-  n_episodes: 8
+  n_timesteps: 160000
+  n_envs: 16
+  n_episodes: 16
   learning_rate: lin_0.004
-  episode_decay: 0.9
-  gae_lambda: 0.9
-  clip_range: 0.3
-  ent_coef: 0.01
+  episode_decay: 0.85
+  gae_lambda: 1.0
+  clip_range: 0.2
+  ent_coef: 0.03
+  batch_size: 2048
 
 # Wide noise finds the flag.
 MountainCarContinuous-v0:
   policy: MlpPolicy
-  n_timesteps: 300000
+  n_timesteps: 400000
   n_envs: 16
-  n_episodes: 8
+  n_episodes: 16
+  learning_rate: lin_0.004
   gamma: 0.999
   episode_decay: 0.8
-  gae_lambda: 0.98
+  gae_lambda: 1.0
+  clip_range: 0.2
+  ent_coef: 0.01
+  batch_size: 4096
   policy_kwargs: {log_std_init: 0.5}
 
 # Random steps never reach the flag, so there would be nothing to learn from. Held for several steps, they sometimes do.

@@ -1,6 +1,5 @@
 """CEM's population on Ray, for slow simulators: each worker plays whole episodes on an env of its own."""
 
-import copy
 import inspect
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +35,9 @@ class Episode(NamedTuple):
 
 def play(env: VecEnv, shared: tuple[MlpPolicy, int], job: tuple[np.ndarray, int]) -> Episode:
     """One episode, decided by its arguments alone and not by what this worker played before."""
-    (policy, max_steps), (weights, seed) = copy.deepcopy(shared), job
+    (policy, max_steps), (weights, seed) = shared, job
+    if policy.normalizer is not None:  # Ray unpacks the policy anew for each call, but with read-only arrays.
+        policy.normalizer.statistics = policy.normalizer.statistics.copy()
     set_random_seed(seed)
     env.seed(seed)
     actor, rng = policy.population_actor(weights[None].copy()), np.random.default_rng([seed, 1])

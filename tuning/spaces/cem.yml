@@ -11,7 +11,7 @@ default:
 Pendulum-v1:
   pop_size: {low: 32, high: 256, log: true}
   n_top: {low: 0.04, high: 0.3, log: true, times: pop_size}
-  initial_std: {low: 0.5, high: 3, log: true}
+  initial_std: {low: 1, high: 6, log: true}
   extra_noise_std: {low: 0.1, high: 0.6, log: true}
   noise_multiplier: {low: 0.96, high: 1}
   n_eval_episodes: {low: 2, high: 12, log: true}
