@@ -86,7 +86,8 @@ def holding() -> str:
             "## Tennis: training on",
             "The `maddpg` config, which is the defaults with more lasting noise and a learning rate that falls to "
             "zero. Each score is the mean of 100 fresh episodes without noise, given as the median and range of 10 "
-            "seeds. The ceiling is about 2.6.",
+            "seeds. The ceiling is about 2.6. This is the second config run on these seeds; the first, with the "
+            "default noise, did no worse.",
             table(("Steps", "Score", "Seeds at 2.5 or more"), rows),
             target_table([(f"Worst of the last {last} evaluations, median seed", "2.5", f"{held:.2f}", held >= 2.5)]),
             f"{n_reached} of 10 seeds reach 2.5, and {n_held} are there at each of the last {last} evaluations.",

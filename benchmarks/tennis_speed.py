@@ -68,8 +68,8 @@ def updates() -> str:
         [
             "## MADDPG: updates a second",
             f"One actor and one critic of {LAYERS} on Tennis's joint observation and action, batches of {BATCH}, "
-            "and both networks trained in every update, sampling included. Torch has one thread; JAX may use both "
-            "cores.",
+            "and both networks trained in every update, sampling included. MADDPG and SB3 have one thread; JAX may "
+            "use both cores.",
             table(("", "One update a call", "32 updates a call"), rows),
             target_table([("Against SB3, each at its best", "2x", f"{over_sb3:.1f}x", over_sb3 >= 2)]),
             f"Against SBX, each at its best: {over_sbx:.2f}x.",

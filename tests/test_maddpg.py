@@ -12,6 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 from sb3_arena import MADDPG, Symmetry, make_vec_env
@@ -67,7 +68,7 @@ def plain_mlp(network, copy_index, values, joining=None):
         )
     ),
 )
-def test_gradients_equal_autograds(layout, activation_fn, action_layer, in_torch, monkeypatch):
+def test_gradients_equal_autograds(layout, activation_fn, action_layer, in_torch):
     th.manual_seed(0)
     shared, kind, team = layout
     space, action_space = spaces.Box(-1, 1, (3, 4)), spaces.Box(-1, 1, (3, 2))
@@ -97,8 +98,6 @@ def test_gradients_equal_autograds(layout, activation_fn, action_layer, in_torch
     actor_loss = 0.1 * before_tanh.square().sum(2).mean() - actor_value
     expected = th.autograd.grad(critic_loss, policy.critic.weights) + th.autograd.grad(actor_loss, policy.actor.weights)
 
-    if in_torch:
-        monkeypatch.setattr(networks, "working_view", th.Tensor.detach)
     features, actions, rewards, next_features, discounts = batch if in_torch else (x.numpy() for x in batch)
     with th.no_grad():
         targets = bellman_targets(policy, rewards, discounts, next_features)
@@ -333,6 +332,18 @@ def test_a_model_loaded_without_replay_refills_it_with_its_own_play(tmp_path):
 def test_a_gymnasium_env_is_scored_by_the_match():
     model = small(gym.make(TENNIS))
     assert min(evaluate_policy(model, model.get_env(), 5, return_episode_rewards=True)[0]) == 0  # The sum is -0.01.
+
+
+def test_the_number_of_blas_threads_changes_nothing_and_is_put_back():
+    weights = []
+    for n_threads in 1, 2:
+        with threadpool_limits(n_threads, "blas"):
+            before = {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
+            weights.append(MADDPG("MlpPolicy", TENNIS, seed=0).learn(400).policy.parameters_to_vector())
+            assert all(
+                before.get(pool["filepath"], pool["num_threads"]) == pool["num_threads"] for pool in threadpool_info()
+            )
+    np.testing.assert_array_equal(*weights)
 
 
 def test_divergence_stops_with_a_message():

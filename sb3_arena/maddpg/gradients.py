@@ -40,11 +40,15 @@ def actor_gradient(policy: MlpPolicy, features: Array, saturation_penalty: float
     values = critic_trace[-1]
 
     # One backward pass for each value, side by side.
-    picks = xp.eye(values.shape[-1], dtype=values.dtype, device=values.device)[:, None] * xp.ones_like(values)
+    picks = xp.ones_like(values)
+    if values.shape[-1] > 1:
+        picks = picks * xp.eye(n_agents, dtype=values.dtype, device=values.device)[:, None]
     slopes = policy.critic.joining_gradient(critic_trace, picks)
     if policy.critic_kind != "local":
         slopes = slopes.reshape(len(picks), n, n_agents, -1)
         slopes = policy.by_actor(slopes[0] if len(slopes) == 1 else slopes.diagonal(0, 0, 2).mT)
 
     at_outputs = 2 * saturation_penalty * actor_trace[-1] - slopes * (1 - actions * actions)
-    return float(values.mean()), policy.actor.weight_gradient(actor_trace, at_outputs / (n * n_agents))
+    return float(values.sum()) / len(values.ravel()), policy.actor.weight_gradient(
+        actor_trace, at_outputs / (n * n_agents)
+    )

@@ -24,7 +24,7 @@ from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.common.threads import one_torch_thread
 from sb3_arena.envs.make import resolve_env
 from sb3_arena.maddpg.gradients import actor_gradient, bellman_targets, critic_gradient
-from sb3_arena.maddpg.networks import Adam, Array
+from sb3_arena.maddpg.networks import Adam, Array, one_blas_thread
 from sb3_arena.maddpg.noise import PERSISTENCE, decayed, next_noise
 from sb3_arena.maddpg.policies import MlpPolicy
 from sb3_arena.maddpg.replay import JointReplay, flip_at_random
@@ -344,6 +344,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             self.dump_logs()
 
     @one_torch_thread()
+    @one_blas_thread()
     @th.no_grad()
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Make `gradient_steps` updates, each on a new batch."""

@@ -6,11 +6,14 @@ other devices. Only operations that the two libraries spell alike are used, with
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch as th
+from threadpoolctl import ThreadpoolController
 from torch import nn
 
 from sb3_arena.common.checks import unknown_name
@@ -26,9 +29,22 @@ def library(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else th
 
 
-def working_view(tensor: th.Tensor) -> Array:
-    """The same memory, in the library that computes on its device."""
-    return tensor.detach().numpy() if tensor.is_cpu else tensor.detach()
+@cache
+def _blas_libraries() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Threads make numpy's products of this size slower, and make their rounding depend on the number of cores."""
+    before = [(blas, blas.get_num_threads()) for blas in _blas_libraries()]
+    try:
+        for blas, _ in before:
+            blas.set_num_threads(1)
+        yield
+    finally:
+        for blas, count in before:
+            blas.set_num_threads(count)
 
 
 @compiled
@@ -82,7 +98,8 @@ class Network(nn.Module):
         self.shapes = [
             (n + n_joining * (depth == joining_layer), sizes[depth + 1]) for depth, n in enumerate(sizes[:-1])
         ]
-        self.weights = nn.Parameter(th.empty(sum(copies * (n_in + 1) * n_out for n_in, n_out in self.shapes)))
+        self.n_weights = sum(copies * (n_in + 1) * n_out for n_in, n_out in self.shapes)
+        self.weights = nn.Parameter(th.empty(self.n_weights))
         for depth, layer in enumerate(self.split(self.weights.data), 1):
             # As in the DDPG paper: the last layer starts small, so that first actions and values are near zero.
             bound = 3e-3 if depth == len(self.shapes) else layer[0].shape[1] ** -0.5
@@ -152,8 +169,8 @@ class Network(nn.Module):
 
     def weight_gradient(self, trace: list[Array], gradient: Array) -> Array:
         """A loss's gradient at the output -> its gradient with respect to `weights`."""
-        xp = library(gradient)
-        flat, ones = xp.empty_like(working_view(self.weights)), xp.ones_like(gradient[:1, :, :1].mT)
+        xp, kind = library(gradient), {"dtype": gradient.dtype, "device": gradient.device}
+        flat, ones = xp.empty(self.n_weights, **kind), xp.ones((1, 1, gradient.shape[1]), **kind)
         for depth, (for_weights, for_biases) in reversed(list(enumerate(self.split(flat)))):
             xp.matmul(trace[depth].mT, gradient, out=for_weights)
             xp.matmul(ones, gradient, out=for_biases)
@@ -188,7 +205,8 @@ class Adam(nn.Module):
     def step(self, weights: th.Tensor, gradient: Array, learning_rate: float) -> None:
         self.n_steps += 1
         # The averages of a dead unit's zero gradient would decay into subnormal numbers, on which many CPUs crawl.
-        gradient = th.as_tensor(gradient).add_(1e-15)
+        gradient += 1e-15
+        gradient = th.from_numpy(gradient) if isinstance(gradient, np.ndarray) else gradient
         self.mean.lerp_(gradient, 0.1)
         self.mean_square.lerp_(gradient.square_(), 0.001)
         correction = math.sqrt(1 - 0.999**self.n_steps)

@@ -18,7 +18,7 @@ from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.common.threads import one_torch_thread
 from sb3_arena.envs.make import resolve_env
-from sb3_arena.maddpg.networks import Adam, Network
+from sb3_arena.maddpg.networks import Adam, Network, one_blas_thread
 
 # Steps of one episode resemble each other, so the evidence grows with the number of fresh starts.
 STEPS_BETWEEN_RESETS = 50
@@ -105,6 +105,7 @@ def _play_at_random(env: VecEnv, n_steps: int, rng: np.random.Generator) -> tupl
 
 
 @one_torch_thread()
+@one_blas_thread()
 def _share_told_apart(
     real: np.ndarray, mirrored: np.ndarray, stretches: np.ndarray, rng: np.random.Generator
 ) -> tuple[float, float]:
