@@ -15,6 +15,7 @@ from benchmarks import cartpole
 from benchmarks.cartpole import EFFORT_HEADER, ENV_ID, SOLVED, effort_row, efforts, median, score_of, tuned_peer
 from benchmarks.harness import in_processes, peak_megabytes, seeds, table, target_table
 from sb3_arena import CEM, make_vec_env
+from sb3_arena.common.monitor import EpisodeMonitor
 
 POPULATION = 256
 
@@ -73,15 +74,16 @@ class _ScoredSteps(BaseCallback):
 
     total = 0
 
-    def _on_training_start(self) -> None:
-        self.steps_in_play = np.zeros(self.model.n_envs, int)
-
     def _on_step(self) -> bool:
-        self.steps_in_play += 1
-        self.steps_in_play[self.locals["dones"]] = 0
-        if self.model.generation.n_scored == 0 and self.locals["dones"].any():
-            self.total = self.num_timesteps - int(self.steps_in_play.sum())
         return True
+
+    def _on_rollout_end(self) -> None:
+        env = self.training_env
+        if isinstance(env, EpisodeMonitor):
+            in_play = int((env.n_steps - env.episode_starts).sum())
+        else:
+            in_play = sum(map(len, env.get_attr("rewards")))
+        self.total = self.model.num_timesteps - in_play
 
 
 def _rate(work: Callable[[], int]) -> float:

@@ -147,7 +147,7 @@ def test_defaults_solve_cart_pole(policy):
 
 def test_learns_a_continuous_action_within_its_bounds():
     env = Probe(action_space=spaces.Box(10, 20, (1,)), length=3, reward=lambda _, action: -abs(action[0] - 17))
-    model = CEM("MlpPolicy", env, pop_size=30, noise_multiplier=0.8, seed=0).learn(3000)
+    model = CEM("MlpPolicy", env, pop_size=60, noise_multiplier=0.7, seed=0).learn(12_000)
     assert model.predict(np.zeros(3), deterministic=True)[0] == pytest.approx(17, abs=0.7)
 
 

@@ -96,7 +96,7 @@ def test_the_zoo_and_we_work_on_each_others_runs(zoo):
         assert np.isfinite([first.value, second.value]).all()
         assert first.params != second.params
     from_trial = load_agent(folder / "trial/reinforce/CartPole-v1_1").model
-    assert from_trial.learning_rate == pytest.approx(first.params["learning_rate"], rel=0.01)
+    assert from_trial.lr_schedule(1) == pytest.approx(first.params["learning_rate"], rel=0.01)
 
     assert output["curves"] == 2
     assert "CartPole-v1-REINFORCE-ours: 2" in output["all_plots"]

@@ -6,7 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import maybe_transpose
 
-_SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_NUMERIC = (spaces.Box, spaces.MultiBinary)
+_SUPPORTED = (*_NUMERIC, spaces.Discrete, spaces.MultiDiscrete)
+_HALF = np.dtype(np.float16)
 
 
 def check_observation_space(space: spaces.Space) -> None:
@@ -23,11 +25,11 @@ def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
 
     :param xp: `numpy` or `torch`, whichever holds the observations.
     """
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
+    if isinstance(space, _NUMERIC):
         rows = observations.reshape(observations.shape[0], -1)
         # SubprocVecEnv passes on whatever type the env returned, and numba has no half precision.
-        dtype = np.float32 if space.dtype == np.float16 else space.dtype
-        return rows.astype(dtype, copy=False) if xp is np else rows
+        dtype = space.dtype
+        return rows.astype(np.float32 if dtype == _HALF else dtype, copy=False) if xp is np else rows
     if isinstance(space, spaces.Dict):
         return xp.concatenate([flatten(observations[key], part, xp) for key, part in space.items()], 1)
     assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)

@@ -37,6 +37,11 @@ class StochasticPolicy(BasePolicy):
         # Apart from the algorithm's generator, so that evaluating a model never changes how it trains.
         self.rng = np.random.default_rng(int(th.randint(2**62, ())))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "normalizer":  # Looking up a submodule takes torch as long as standardising a row takes us.
+            vars(self)[name] = value
+
     def rows(self, observations: Any) -> np.ndarray:
         """A batch of observations -> one row each, unscaled, which is the form to store them in."""
         return flatten(observations, self.observation_space)

@@ -41,6 +41,8 @@ class BatchedEnv(VecEnv):
         self.max_episode_steps = max_episode_steps
         self.rng = np.random.default_rng()
         self._n_steps = 0
+        self._limit: float = max_episode_steps or np.inf
+        self._next_check = 0.0
         self._deadlines = np.zeros(n_envs)
         self._actions_shape = (n_envs, *(action_space.shape or ()))
 
@@ -69,7 +71,7 @@ class BatchedEnv(VecEnv):
         return self._restart(np.arange(self.num_envs))
 
     def _restart(self, slots: np.ndarray) -> np.ndarray:
-        self._deadlines[slots] = self._n_steps + (self.max_episode_steps or np.inf)
+        self._deadlines[slots] = self._n_steps + self._limit
         return self._start(slots)
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -81,8 +83,10 @@ class BatchedEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated = self._advance(self._actions)
         self._n_steps += 1
-        dones = self._deadlines <= self._n_steps
-        dones |= terminated
+        dones = terminated
+        if self._n_steps >= self._next_check:  # Most steps are nowhere near a time limit.
+            dones = terminated | (self._deadlines <= self._n_steps)
+            self._next_check = min(self._deadlines[~dones].min(initial=np.inf), self._n_steps + self._limit)
         infos = self._infos(dones)
         finished = dones.nonzero()[0]
         if len(finished):
@@ -101,6 +105,7 @@ class BatchedEnv(VecEnv):
         self._reset_seeds()
         self.rng.bit_generator.state = state["rng"]
         self._deadlines[:] = self._n_steps + state["steps_left"]
+        self._next_check = 0
         for name in self.state_names:
             getattr(self, name)[:] = state[name]
 
