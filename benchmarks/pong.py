@@ -122,7 +122,8 @@ def recipe() -> str:
     return f"""## Pong: the recipe
 
 The shipped config on both cores. The score is the deterministic policy's mean over 30 fresh games, and the time runs from
-making the env to the end of `learn`. Targets are judged on the median of the seeds.
+making the env to the end of `learn`. Targets are judged on the median of the seeds. The three seeds before these are left out: the recipe was revised after it
+fell short on them.
 
 {table(("Seed", "Score", "Seconds", "Steps a second"), rows)}
 

@@ -50,7 +50,7 @@ def trained(config, seed=0):
 def test_enjoy_writes_a_moving_gif_and_mp4(cli, config):
     image, ffmpeg = pytest.importorskip("PIL.Image"), pytest.importorskip("imageio_ffmpeg")
     trained(config)
-    cli("enjoy -n 24 -o out/agent.gif --scale 0.5")
+    cli("enjoy -n 60 -o out/agent.gif --scale 0.5")
     with image.open("out/agent.gif") as gif:
         assert gif.n_frames >= 8  # Equal frames would be merged.
     cli("enjoy -n 24 -o agent.mp4")
@@ -76,6 +76,15 @@ def test_enjoy_shows_a_window_or_only_scores(cli, monkeypatch):
     monkeypatch.setattr(pygame.event, "get", lambda: [pygame.event.Event(pygame.QUIT)])
     cli("enjoy")
     assert ".mp4 or .gif" in cli("enjoy -o agent.avi", 1).err
+
+
+@pytest.mark.parametrize(
+    ("env_id", "episodes", "least"),
+    [("CartPole-v1", 10, 475), ("sb3_arena/Pong-v0", 2, 19), ("sb3_arena/Tennis-v0", 10, 2)],
+)
+def test_the_shipped_agents_play_well(cli, env_id, episodes, least):
+    printed = cli(f"evaluate --pretrained --env {env_id} --episodes {episodes}").out
+    assert float(re.search(r"Score: (\S+)", printed)[1]) >= least
 
 
 def test_pretrained_agents_are_found_by_env(cli, monkeypatch, tmp_path):

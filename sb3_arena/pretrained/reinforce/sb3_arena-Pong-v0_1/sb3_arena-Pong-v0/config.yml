@@ -1,0 +1,3 @@
+n_timesteps: 540000
+policy: PongPolicy
+n_envs: 32
