@@ -48,7 +48,8 @@ Medians of 10 seeds. {cartpole.METHOD}
 
 {target_table(targets)}
 
-Over 100 seeds, the model after 50,000 steps solves it in {sum(solved)}.
+Over 100 seeds, the model after 50,000 steps solves it in {sum(solved)}. `extra_noise_std` was raised, to a value chosen on other seeds,
+after one of the first ten failed.
 """
 
 

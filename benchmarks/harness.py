@@ -72,6 +72,6 @@ def write_section(name: str, text: str, order: Sequence[str]) -> None:
         "# Benchmarks\n\n"
         "`make benchmarks` measures everything on this page and rewrites it; `python -m benchmarks NAME` does one "
         f"section. Peers are timed in the same run, on the same cores. Seeds start at {FIRST_SEED}, and no setting was "
-        f"tuned on them.\n\nHardware: {hardware()}.\n"
+        f"tuned on them; a section says so where a failure on them led to new settings.\n\nHardware: {hardware()}.\n"
     )
     PAGE.write_text(head + "".join(f"\n<!-- {key} -->\n{sections[key].strip()}\n" for key in order if key in sections))
