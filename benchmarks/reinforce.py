@@ -95,7 +95,7 @@ def decay() -> str:
 Episodes until 10 training episodes in a row average the goal; medians of 20 seeds. Both sides have the defaults, value
 baseline included; "no decay" is `episode_decay=0`. Each has its own learning rate, the best on 4 other seeds among
 {", ".join(map(str, LEARNING_RATES))}. A run that is cut off counts as the limit. The ratio has a 95% bootstrap interval,
-and the aim was 2x. Pong has its own section.
+and the aim was 2x.
 
 {table(("Task", "Goal", *VARIANTS, "No decay / decay"), rows)}
 
