@@ -21,6 +21,16 @@ def test_refit_by_hand():
     assert std.tolist() == [5, 0.5]  # The parents' deviations are 3 and 0.
 
 
+def test_draws_of_many_weights_follow_the_distribution_and_the_seed():
+    mean, std = np.tile(np.float32([1, -2]), 20_000), np.tile(np.float32([0.5, 3]), 20_000)
+    rng = np.random.default_rng(0)
+    first, second = draw(mean, std, 2, rng), draw(mean, std, 2, rng)
+    np.testing.assert_allclose(first.reshape(-1, 2).mean(0), [1, -2], atol=0.05)
+    np.testing.assert_allclose(first.reshape(-1, 2).std(0), [0.5, 3], atol=0.05)
+    assert (first == draw(mean, std, 2, np.random.default_rng(0))).all()
+    assert (first != second).mean() > 0.99
+
+
 def test_draws_follow_the_distribution():
     candidates = draw(np.array([1, -2]), np.array([0.5, 3]), 20_000, np.random.default_rng(0))
     np.testing.assert_allclose([candidates.mean(0), candidates.std(0)], [[1, -2], [0.5, 3]], atol=0.05)

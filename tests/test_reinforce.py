@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +11,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
 from sb3_arena import REINFORCE, make_vec_env
-from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
+from sb3_arena.reinforce import reinforce
+from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches, pieces
 from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_returns, steady_tail
 from tests.toy_envs import Probe
 
@@ -123,6 +127,35 @@ def test_an_older_episode_counts_by_its_decay(correction):
     old_gradient = textbook_gradient(before, old, 0.9, behaviour=first if correction == "clip" else None)
     expected = (0.5 * old_gradient + textbook_gradient(before, new, 0.9)) / (0.5 * 4 + 4)
     np.testing.assert_allclose(after - before, 0.1 * expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "PongPolicy"])
+def test_a_batch_cut_into_pieces_gives_the_same_update(policy, monkeypatch):
+    def trained():
+        env = Probe(spaces.Box(0, 255, (1, 8, 8), np.uint8), length=20, reward=lambda _, action: action)
+        model = REINFORCE(policy, env, 1e-3, n_episodes=1, split_at_rewards=False, seed=0).learn(60)
+        return model.policy.parameters_to_vector()
+
+    whole = trained()
+    monkeypatch.setattr(reinforce, "pieces", lambda n_rows, _: [slice(i, i + 7) for i in range(0, n_rows, 7)])
+    np.testing.assert_allclose(trained(), whole, atol=1e-4)
+
+
+@pytest.mark.parametrize(("n_rows", "row_size"), [(1, 4), (4096, 4), (4097, 4), (1000, 10**5), (200, 10**8)])
+def test_pieces_hold_each_row_once(n_rows, row_size):
+    rows = np.arange(n_rows)
+    assert np.concatenate([rows[piece] for piece in pieces(n_rows, row_size)]).tolist() == rows.tolist()
+
+
+def test_training_saving_and_loading_do_not_import_torchs_compiler(tmp_path):
+    program = """
+import sys
+from sb3_arena import REINFORCE
+REINFORCE("MlpPolicy", "CartPole-v1").learn(200).save(sys.argv[1])
+REINFORCE.load(sys.argv[1])
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True) == "False\n"
 
 
 def test_a_move_of_the_observations_mean_does_not_move_the_policy():

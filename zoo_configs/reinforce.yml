@@ -11,6 +11,7 @@ sb3_arena/Pong-v0:
   policy: PongPolicy
   n_timesteps: 540000
   n_envs: 32
+  learning_rate: lin_0.0024
 
 # ALE's own ids get PongPolicy's error, which names the id to use, and not a network of 100,800 dense inputs.
 atari:

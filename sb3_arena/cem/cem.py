@@ -182,7 +182,7 @@ class CEM(ArenaAlgorithm):
             if not callback.on_step():
                 break
         else:
-            self._warn_if_untrained("generation", "lower pop_size or use fewer env slots")
+            self._warn_if_untrained("No generation ended", "lower pop_size or use fewer env slots")
 
         self._env_position = position(env)
         callback.on_training_end()

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -68,6 +69,8 @@ class ArenaAlgorithm(BaseAlgorithm):
     kind: ClassVar[str]
     #: The attributes, besides SB3's counters and the policy, that training changes.
     state_names: ClassVar[tuple[str, ...]] = ()
+    #: Those of them that hold past experience. They can be large, and training can go on without them.
+    replay_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *args: Any, device: th.device | str = "auto", **kwargs: Any) -> None:
         # At these sizes a GPU spends longer starting an operation than the CPU takes to finish it.
@@ -168,11 +171,9 @@ class ArenaAlgorithm(BaseAlgorithm):
             if info.get("is_success") is not None:
                 self.ep_success_buffer.append(float(info["is_success"]))
 
-    def _warn_if_untrained(self, unit: str, remedy: str) -> None:
+    def _warn_if_untrained(self, cause: str, remedy: str) -> None:
         if self.num_timesteps > 0 and self._n_updates == 0:
-            message = (
-                f"No {unit} ended in {self.num_timesteps} steps, so nothing is learned yet. Learn for longer, {remedy}."
-            )
+            message = f"{cause} in {self.num_timesteps} steps, so nothing is learned yet. Learn for longer, {remedy}."
             warnings.warn(message, stacklevel=3)
 
     def dump_logs(self) -> None:
@@ -190,7 +191,8 @@ class ArenaAlgorithm(BaseAlgorithm):
         self.logger.dump(step=self.num_timesteps)
 
     @classmethod
-    def setting_names(cls) -> list[str]:
+    @cache
+    def setting_names(cls) -> tuple[str, ...]:
         """The constructor's arguments, other than the policy, the env and the device."""
         constructors = [vars(base).get("__init__") for base in cls.__mro__[: cls.__mro__.index(ArenaAlgorithm)]]
         names = {
@@ -199,7 +201,7 @@ class ArenaAlgorithm(BaseAlgorithm):
             for name, parameter in inspect.signature(constructor).parameters.items()
             if name not in _NOT_SETTINGS and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         }
-        return list(names)
+        return tuple(names)
 
     def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Write the model to `path`, adding `.zip`. The old file stays whole until the new one is.

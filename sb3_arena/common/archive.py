@@ -51,7 +51,7 @@ def write_archive(
         archive.writestr("data", data)
         archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
         for name, tensors in {_ARRAYS: arrays, **(state_dicts or {})}.items():
-            with archive.open(f"{name}.pth", "w", force_zip64=True) as member:
+            with io.BufferedWriter(archive.open(f"{name}.pth", "w", force_zip64=True), 2**16) as member:
                 th.save(tensors, member)
 
 

@@ -11,9 +11,10 @@ Activation = Callable[[np.ndarray], np.ndarray]
 #: Weights (..., inputs, outputs) and biases (..., 1, outputs). A leading axis makes it one layer for each slot.
 Layer = tuple[np.ndarray, np.ndarray]
 
+# They may overwrite their argument: on a large batch, fresh memory takes longer than the arithmetic.
 _NUMPY_ACTIVATIONS: dict[type[nn.Module], Activation] = {
-    nn.Tanh: np.tanh,
-    nn.ReLU: lambda values: np.maximum(values, 0),
+    nn.Tanh: lambda values: np.tanh(values, values),
+    nn.ReLU: lambda values: np.maximum(values, 0, out=values),
     nn.Sigmoid: lambda values: np.tanh(values / 2) / 2 + 0.5,
 }
 

@@ -26,7 +26,18 @@ def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) ->
     make_head(action_space)
 
 
-class StochasticPolicy(BasePolicy):
+class ArenaPolicy(BasePolicy):
+    """What all our policies change in SB3's."""
+
+    def load_from_vector(self, vector: np.ndarray) -> None:
+        """Copy in place. SB3's version would share memory with `vector`."""
+        parameters = list(self.parameters())
+        pieces = th.as_tensor(vector).split([parameter.numel() for parameter in parameters])
+        for parameter, piece in zip(parameters, pieces, strict=True):
+            parameter.data.copy_(piece.view_as(parameter))
+
+
+class StochasticPolicy(ArenaPolicy):
     """`predict` for any policy that has an `actor` and a `head`."""
 
     head: Head
@@ -88,13 +99,6 @@ class StochasticPolicy(BasePolicy):
         check_finite("predict()'s observation, or the policy's weights", outputs)
         actions = self.head.to_action(self.head.mode(outputs) if deterministic else self.head.sample(outputs, self.rng))
         return (actions if was_batch else actions.squeeze(0)), state
-
-    def load_from_vector(self, vector: np.ndarray) -> None:
-        """Copy in place. SB3's version would share memory with `vector`."""
-        parameters = list(self.parameters())
-        pieces = th.as_tensor(vector).split([parameter.numel() for parameter in parameters])
-        for parameter, piece in zip(parameters, pieces, strict=True):
-            parameter.data.copy_(piece.view_as(parameter))
 
 
 class DensePolicy(StochasticPolicy):

@@ -21,10 +21,10 @@ from sb3_arena.common.files import atomic_write
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
-from sb3_arena.common.threads import one_torch_thread
+from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
 from sb3_arena.envs.make import resolve_env
 from sb3_arena.maddpg.gradients import actor_gradient, bellman_targets, critic_gradient
-from sb3_arena.maddpg.networks import Adam, Array, one_blas_thread
+from sb3_arena.maddpg.networks import Adam, Array
 from sb3_arena.maddpg.noise import PERSISTENCE, decayed, next_noise
 from sb3_arena.maddpg.policies import MlpPolicy
 from sb3_arena.maddpg.replay import JointReplay, flip_at_random
@@ -277,7 +277,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             if not callback.on_step():
                 break
         else:
-            self._warn_if_untrained("warm-up", "or lower learning_starts")
+            self._warn_if_untrained("The random warm-up did not end", "or lower learning_starts")
 
         callback.on_training_end()
         return self
@@ -343,11 +343,13 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             self.logger.record("rollout/noise_std", self.current_noise_std())
             self.dump_logs()
 
-    @one_torch_thread()
-    @one_blas_thread()
-    @th.no_grad()
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Make `gradient_steps` updates, each on a new batch."""
+        # The products are numpy's, and torch's threads would only compete with them.
+        with blas_threads(threads_for(batch_size * self.policy.critic.n_weights)), torch_threads(1), th.no_grad():
+            self._update(gradient_steps, batch_size)
+
+    def _update(self, gradient_steps: int, batch_size: int) -> None:
         policy = self.policy
         actor_rate, critic_rate = self._scheduled("learning_rate"), self._scheduled("critic_learning_rate")
         n_steps = max(self.n_transitions - self.learning_starts, 0)

@@ -6,14 +6,11 @@ other devices. Only operations that the two libraries spell alike are used, with
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
-from threadpoolctl import ThreadpoolController
 from torch import nn
 
 from sb3_arena.common.checks import unknown_name
@@ -27,24 +24,6 @@ Layer = tuple[Array, Array]
 
 def library(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else th
-
-
-@cache
-def _blas_libraries() -> list[Any]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Threads make numpy's products of this size slower, and make their rounding depend on the number of cores."""
-    before = [(blas, blas.get_num_threads()) for blas in _blas_libraries()]
-    try:
-        for blas, _ in before:
-            blas.set_num_threads(1)
-        yield
-    finally:
-        for blas, count in before:
-            blas.set_num_threads(count)
 
 
 @compiled

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
@@ -16,11 +15,12 @@ from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import as_batch
 from sb3_arena.common.multi_agent import joint_shapes
 from sb3_arena.common.normalizer import Normalizer
+from sb3_arena.common.policies import ArenaPolicy
 from sb3_arena.maddpg.networks import Array, Network, library
 
 
 @saved_as("maddpg.MlpPolicy")
-class MlpPolicy(BasePolicy):
+class MlpPolicy(ArenaPolicy):
     """An actor reads its own agent's observation alone. A critic, unless local, reads all observations and actions.
 
     `MADDPG` supplies the first five arguments, and `policy_kwargs` the rest.
@@ -142,10 +142,6 @@ class MlpPolicy(BasePolicy):
         observations, was_batch = as_batch(observation, self.observation_space)
         actions = self.to_env(self.scaled_actions(observations))
         return (actions if was_batch else actions[0]), state
-
-    def load_from_vector(self, vector: np.ndarray) -> None:
-        """SB3's version would share memory with `vector`."""
-        super().load_from_vector(np.array(vector, np.float32))
 
 
 def _hidden_sizes(net_arch: Any) -> tuple[list[int], list[int]]:

@@ -41,9 +41,10 @@ def _look_ahead(
     rows: np.ndarray, successors: np.ndarray, rewards: np.ndarray, terminated: np.ndarray, n_steps: int, gamma: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Follow each row for `n_steps`, or as far as its episode is stored. Returns reward sums, last rows, discounts."""
-    sums, last_rows = np.zeros((len(rows), rewards.shape[1]), np.float32), rows.copy()
-    discounts = np.ones(len(rows), np.float32)
-    for i, row in enumerate(rows):
+    sums, last_rows = np.zeros((len(rows), rewards.shape[1]), np.float32), np.empty(len(rows), np.int64)
+    discounts = np.empty(len(rows), np.float32)
+    for i in range(len(rows)):
+        row, discounts[i] = rows[i], 1
         for _ in range(n_steps):
             for agent in range(rewards.shape[1]):
                 sums[i, agent] += discounts[i] * rewards[row, agent]

@@ -16,9 +16,9 @@ from sb3_arena.common.checks import check_count, check_finite, check_number
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, joint_shapes
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
-from sb3_arena.common.threads import one_torch_thread
+from sb3_arena.common.threads import blas_threads, torch_threads
 from sb3_arena.envs.make import resolve_env
-from sb3_arena.maddpg.networks import Adam, Network, one_blas_thread
+from sb3_arena.maddpg.networks import Adam, Network
 
 # Steps of one episode resemble each other, so the evidence grows with the number of fresh starts.
 STEPS_BETWEEN_RESETS = 50
@@ -104,8 +104,8 @@ def _play_at_random(env: VecEnv, n_steps: int, rng: np.random.Generator) -> tupl
     return Transitions(*map(np.concatenate, zip(*steps, strict=True))), np.concatenate(stretches)
 
 
-@one_torch_thread()
-@one_blas_thread()
+@torch_threads(1)
+@blas_threads(1)
 def _share_told_apart(
     real: np.ndarray, mirrored: np.ndarray, stretches: np.ndarray, rng: np.random.Generator
 ) -> tuple[float, float]:

@@ -95,6 +95,11 @@ class EpisodeStore:
         return np.repeat(decay ** np.arange(len(self.sizes))[::-1], self.sizes)
 
 
+def least_batch_size(work_per_row: int) -> int:
+    """Short episodes' batches are filled up from the store. That is nearly free with a small network, and only then."""
+    return min(max(5_000_000 // work_per_row, 32), 256)
+
+
 def minibatches(
     weights: np.ndarray, batch_size: int, n_batches: int, rng: np.random.Generator
 ) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -111,3 +116,9 @@ def minibatches(
     counts = np.diff(np.floor(np.cumsum(chances) * n_draws + rng.random()).astype(int), prepend=0)
     draws = rng.permutation(np.repeat(np.arange(len(weights)), counts))
     return [(steps, np.full(len(steps), 1 / len(steps), np.float32)) for steps in np.array_split(draws, n_batches)]
+
+
+def pieces(n_rows: int, row_size: int) -> list[slice]:
+    """Cut a long batch up, so that the network's work on it stays in the cache, and memory does not grow with it."""
+    size = min(max(2**23 // row_size, 64), 4096)
+    return [slice(begin, begin + size) for begin in range(0, n_rows, size)]

@@ -11,6 +11,7 @@ import numpy as np
 import torch as th
 
 from sb3_arena.common.compiled import compiled
+from sb3_arena.reinforce.adam import Adam
 from sb3_arena.reinforce.pixels import count_lit
 
 # A pixel counts as lit at least this many times, which caps its step.
@@ -42,7 +43,7 @@ def _adam_on_rows(
             weights[row, unit] -= step_size * mean / (np.sqrt(square) + epsilon)
 
 
-class PixelAdam(th.optim.Adam):
+class PixelAdam(Adam):
     """Adam that follows the rule of `torch.optim.SparseAdam` for a sparse gradient, with a step size for each row."""
 
     def _pixel_state(self, weights: th.Tensor) -> dict[str, th.Tensor]:
@@ -68,11 +69,13 @@ class PixelAdam(th.optim.Adam):
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     self._step_rows(parameter, parameter.grad, group)
                     parameter.grad = None
-        return super().step(closure)
+        return self._bare_step(closure)
 
     def _step_rows(self, weights: th.Tensor, gradient: th.Tensor, group: dict[str, Any]) -> None:
         state, (beta1, beta2) = self._pixel_state(weights), group["betas"]
         n_steps = state["step"].add_(1).item()
+        if (np.diff(gradient._indices().numpy()[0]) <= 0).any():  # A sum of sparse gradients may repeat a row.
+            gradient = gradient.coalesce()
         rows = gradient._indices().numpy()[0]
         step_size = group["lr"] * (1 - beta2**n_steps) ** 0.5 / (1 - beta1**n_steps)
         _adam_on_rows(

@@ -50,22 +50,23 @@ def sum_lit_rows(packed: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _row_gradients(packed: np.ndarray, upstream: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`pictures.T @ upstream`, as the pixels that are lit in any picture and their rows."""
-    pictures, lit = packed.view(np.uint64), np.empty(8 * packed.shape[1], np.uint32)
-    anywhere = np.zeros(pictures.shape[1], np.uint64)
-    for picture in range(len(pictures)):
-        for index in range(len(anywhere)):
-            anywhere[index] |= pictures[picture, index]
-    pixels = lit[: _list_lit(anywhere, lit)].astype(np.int64)
-    row_of = np.empty(len(lit), np.uint32)
-    row_of[pixels] = np.arange(len(pixels))
-    gradients = np.zeros((len(pixels), upstream.shape[1]), np.float32)
+def _add_to_lit_rows(packed: np.ndarray, upstream: np.ndarray, row_of: np.ndarray, gradients: np.ndarray) -> None:
+    pictures, lit = packed.view(np.uint64), np.empty(len(row_of), np.uint32)
     for picture in range(len(pictures)):
         for k in range(_list_lit(pictures[picture], lit)):
             row = row_of[lit[k]]
             for unit in range(upstream.shape[1]):
                 gradients[row, unit] += upstream[picture, unit]
+
+
+def _row_gradients(packed: np.ndarray, upstream: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`pictures.T @ upstream`, as the pixels that are lit in any picture and their rows."""
+    anywhere = np.bitwise_or.reduce(packed.view(np.uint64)).view(np.uint8)
+    pixels = np.unpackbits(anywhere, bitorder="little").view(bool).nonzero()[0]
+    row_of = np.empty(8 * len(anywhere), np.uint32)
+    row_of[pixels] = np.arange(len(pixels))
+    gradients = np.zeros((len(pixels), upstream.shape[1]), np.float32)
+    _add_to_lit_rows(packed, upstream, row_of, gradients)
     return pixels, gradients
 
 

@@ -14,6 +14,7 @@ from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.networks import make_mlp
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.common.policies import DensePolicy, StochasticPolicy
+from sb3_arena.reinforce.adam import Adam
 
 
 class ReinforcePolicy(StochasticPolicy):
@@ -23,10 +24,16 @@ class ReinforcePolicy(StochasticPolicy):
     defaults: ClassVar[dict[str, Any]]
     #: Values are learned in standardised units, so that one learning rate suits rewards of any size.
     return_normalizer: Normalizer
+    #: About how many multiplications torch makes to evaluate one observation.
+    work_per_row: int
 
     def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
         """Features -> the head's outputs (n, outputs) and standardised values (n,), with gradients."""
         raise NotImplementedError
+
+    def values(self, features: np.ndarray) -> th.Tensor:
+        """The second half of `evaluate`."""
+        return self.evaluate(features)[1]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule}
@@ -47,6 +54,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "n_episodes": 1,
         "episode_decay": 0.93,
         "min_weight": 0.01,
+        "clip_range": 0.4,
         "gae_lambda": 0.93,
         "ent_coef": 0.0,
         "vf_coef": 0.5,
@@ -71,11 +79,14 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         check_number("value_lr_scale", value_lr_scale, least=0)
         self.value_net = make_mlp([self.n_inputs, *net_arch, 1], nn.ReLU)
         self.return_normalizer = Normalizer(1)
+        self.work_per_row = sum(parameter.numel() for parameter in self.parameters())
         # Every action starts equally likely, and every state starts at the average value.
         for parameter in (*self.net[-1].parameters(), *self.value_net[-1].parameters()):
             nn.init.zeros_(parameter)
-        # Little momentum: the gradient turns with each new episode.
-        options: dict[str, Any] = {"fused": True, "betas": (0.7, 0.999)} if optimizer_class is th.optim.Adam else {}
+        options: dict[str, Any] = {}
+        if optimizer_class is th.optim.Adam:
+            # Little momentum: the gradient turns with each new episode.
+            optimizer_class, options = Adam, {"fused": True, "betas": (0.7, 0.999)}
         options.update(optimizer_kwargs or {}, lr=lr_schedule(1))
         value_group: dict[str, Any] = {"params": list(self.value_net.parameters()), "lr_scale": value_lr_scale}
         self.optimizer = optimizer_class([{"params": self.actor_parameters()}, value_group], **options)
@@ -97,6 +108,9 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
         inputs = th.from_numpy(features).to(self.device)
         return self.outputs_from(inputs), self.value_net(inputs).squeeze(1)
+
+    def values(self, features: np.ndarray) -> th.Tensor:
+        return self.value_net(th.from_numpy(features).to(self.device)).squeeze(1)
 
 
 #: Dict observations are flattened side by side, so the same network serves.

@@ -24,7 +24,7 @@ from sb3_arena.reinforce.policies import ReinforcePolicy
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 # Only the few lit pixels add to a hidden unit, so their weights need not shrink with the size of the picture.
-_PIXEL_WEIGHT_SPREAD = 0.36
+_PIXEL_WEIGHT_SPREAD = 0.18
 
 
 @saved_as("PongPolicy")
@@ -42,16 +42,18 @@ class PongPolicy(ReinforcePolicy):
 
     optimizer: PixelAdam
     defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": LinearSchedule(5e-3, 5e-4, 0.6),
-        "gamma": 0.99,
-        "n_episodes": 16,
-        "episode_decay": 0.85,
-        "min_weight": 0.1,
-        "gae_lambda": 0.93,
-        "ent_coef": 0.005,
+        "learning_rate": LinearSchedule(2.4e-3, 0.0, 1.0),
+        "gamma": 0.994,
+        "n_episodes": 24,
+        "episode_decay": 0.86,
+        "min_weight": 0.03,
+        # Larger steps learn no sooner, and keep unlearning the replies to serves that seldom come.
+        "clip_range": 0.3,
+        "gae_lambda": 0.94,
+        "ent_coef": 0.004,
         # The value shares the hidden layer, and with more weight its noise drowns the policy's signal.
-        "vf_coef": 0.08,
-        "batch_size": 512,
+        "vf_coef": 0.12,
+        "batch_size": 1024,
         "split_at_rewards": True,
     }
 
@@ -63,7 +65,7 @@ class PongPolicy(ReinforcePolicy):
         hidden_units: int = 128,
         activation: str = "relu",
         init: str = "scaled",
-        hidden_lr_scale: float = 8.0,
+        hidden_lr_scale: float = 10.0,
     ) -> None:
         if action_space != spaces.Discrete(2) or not isinstance(observation_space, spaces.Box):
             raise ValueError(
@@ -81,6 +83,7 @@ class PongPolicy(ReinforcePolicy):
         self.normalizer = None if self.sees_pixels else Normalizer(n_inputs)
         self.return_normalizer = Normalizer(1)
         self.head = Bernoulli(())
+        self.work_per_row = hidden_units * (2 if self.sees_pixels else n_inputs + 2)
 
         spread = _PIXEL_WEIGHT_SPREAD if self.sees_pixels else 1 / math.sqrt(n_inputs)
         self.hidden_weights = nn.Parameter(spread * th.randn(n_inputs, hidden_units))

@@ -11,15 +11,14 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_choice, check_count, check_finite, check_flag, check_number
 from sb3_arena.common.features import as_batch
-from sb3_arena.common.policies import check_spaces
-from sb3_arena.common.threads import one_torch_thread
+from sb3_arena.common.policies import Actor, check_spaces
+from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
 from sb3_arena.envs.make import resolve_env
-from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, minibatches
+from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, least_batch_size, minibatches, pieces
 from sb3_arena.reinforce.policies import MlpPolicy, MultiInputPolicy, ReinforcePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_returns, steady_tail
 
-LEAST_BATCH_SIZE = 256
 MAX_BATCHED_SLOTS = 32
 # Steps that weigh less keep their last advantage: valuing the whole store anew would double an update's time.
 REVALUED_WEIGHT = 0.55
@@ -37,7 +36,7 @@ class REINFORCE(ArenaAlgorithm):
     :param clip_range: how far a ratio may move from 1 before its step stops pushing.
     :param baseline: what is subtracted from the returns: "none", their "mean", or a learned "value".
     :param gae_lambda: below 1, the learned value also stands in for distant rewards.
-    :param batch_size: steps in a gradient step. With MlpPolicy, None is as many as the new episodes have, or 256.
+    :param batch_size: steps in a gradient step. With MlpPolicy, None is about as many as the new episodes have.
     :param gradient_steps: in each update. None is enough to use each step `1 / (1 - episode_decay)` times in all.
     :param split_at_rewards: learn as if each reward other than 0 ended an episode, as a point ends a rally.
     """
@@ -49,6 +48,7 @@ class REINFORCE(ArenaAlgorithm):
         "PongPolicy": PongPolicy,
     }
     state_names = ("in_play", "new_episodes", "store")
+    replay_names = ("store",)
     policy: ReinforcePolicy
     _check_spaces = staticmethod(check_spaces)
 
@@ -62,7 +62,7 @@ class REINFORCE(ArenaAlgorithm):
         episode_decay: float | None = None,
         min_weight: float | None = None,
         correction: Literal["clip", "none"] = "clip",
-        clip_range: float = 0.4,
+        clip_range: float | None = None,
         baseline: Literal["none", "mean", "value"] = "value",
         gae_lambda: float | None = None,
         ent_coef: float | None = None,
@@ -89,7 +89,7 @@ class REINFORCE(ArenaAlgorithm):
         self.episode_decay = given_or_default("episode_decay", episode_decay)
         self.min_weight = given_or_default("min_weight", min_weight)
         self.correction = correction
-        self.clip_range = clip_range
+        self.clip_range = given_or_default("clip_range", clip_range)
         self.baseline = "none" if baseline is None else baseline
         self.gae_lambda = (
             1.0 if gae_lambda is None and baseline != "value" else given_or_default("gae_lambda", gae_lambda)
@@ -170,7 +170,7 @@ class REINFORCE(ArenaAlgorithm):
         callback.on_training_start(locals(), globals())
         if restarts or self.in_play is None:
             self.in_play = EpisodesInPlay.empty(env.num_envs)
-        actor = policy.actor()
+        actor = self._actor()
 
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
@@ -190,7 +190,7 @@ class REINFORCE(ArenaAlgorithm):
                 if len(self.new_episodes) >= self.n_episodes:
                     callback.on_rollout_end()
                     self.train()
-                    actor = policy.actor()
+                    actor = self._actor()
                     if log_interval and self._n_updates % log_interval == 0:
                         self.dump_logs()
                     callback.on_rollout_start()
@@ -199,10 +199,15 @@ class REINFORCE(ArenaAlgorithm):
             if not callback.on_step():
                 break
         else:
-            self._warn_if_untrained("batch of episodes", "lower n_episodes or use fewer env slots")
+            self._warn_if_untrained("No batch of episodes ended", "lower n_episodes or use fewer env slots")
 
         callback.on_training_end()
         return self
+
+    def _actor(self) -> Actor:
+        """On a product this large numpy would wake its threads, which then spin on the cores that the update needs."""
+        is_large = self.n_envs * self.policy.work_per_row > 200_000
+        return blas_threads(1)(self.policy.actor()) if is_large else self.policy.actor()
 
     def _close_episode(self, episode: Columns, info: dict[str, Any]) -> Columns:
         """Mark the last step and, if a time limit cut the episode off, credit it with what would have followed."""
@@ -222,7 +227,8 @@ class REINFORCE(ArenaAlgorithm):
     def _values(self, rows: np.ndarray) -> np.ndarray:
         """The learned value of each state, in units of reward."""
         with th.no_grad():
-            _, values = self.policy.evaluate(self.policy.features(rows))
+            features = (self.policy.features(rows[piece]) for piece in pieces(*rows.shape))
+            values = th.cat([self.policy.values(each) for each in features])
         mean, deviation = self.policy.return_normalizer.moments()
         return mean + deviation * values.cpu().numpy()
 
@@ -254,9 +260,15 @@ class REINFORCE(ArenaAlgorithm):
             advantages = stored["returns"]
         return advantages.astype(np.float32), ((stored["returns"] - mean) / deviation).astype(np.float32)
 
-    @one_torch_thread()
     def train(self) -> None:
         """Take the new episodes into the store, and learn from all of it."""
+        n_new_steps, work = sum(len(episode["rewards"]) for episode in self.new_episodes), self.policy.work_per_row
+        batch_size = self.batch_size or max(n_new_steps, least_batch_size(work))
+        n_batches = self.gradient_steps or round(max(n_new_steps / batch_size, 1) / (1 - self.episode_decay))
+        with torch_threads(threads_for(batch_size * work)):
+            self._update(batch_size, n_batches)
+
+    def _update(self, batch_size: int, n_batches: int) -> None:
         policy, new_rows = self.policy, self._store_new_episodes()
         # Observation statistics change after the gradient steps, so that the new episodes are exactly on-policy.
         # The first ones can come before, since a new policy ignores its input.
@@ -269,13 +281,14 @@ class REINFORCE(ArenaAlgorithm):
 
         stored, weights = self.store.steps.columns, self.store.weights(self.episode_decay)
         advantages, targets = self._advantages(weights)
-        batch_size = self.batch_size or max(len(new_rows), LEAST_BATCH_SIZE)
-        n_batches = self.gradient_steps or round(max(len(new_rows) / batch_size, 1) / (1 - self.episode_decay))
+        columns = stored["choices"], stored["log_probs"], advantages, targets
         for steps, shares in minibatches(weights, batch_size, n_batches, self.rng):
-            batch = stored["choices"][steps], stored["log_probs"][steps], advantages[steps], targets[steps], shares
-            entropies, value_errors = self._gradient_step(
-                policy.features(stored["rows"][steps]), *(th.from_numpy(column).to(self.device) for column in batch)
-            )
+            policy.optimizer.zero_grad()
+            for piece in pieces(len(steps), new_rows.shape[1]):
+                arrays = *(column[steps[piece]] for column in columns), shares[piece]
+                tensors = (th.from_numpy(array).to(self.device) for array in arrays)
+                entropies, value_errors = self._add_gradient(policy.features(stored["rows"][steps[piece]]), *tensors)
+            policy.optimizer.step()
 
         if self._n_updates > 0:
             policy.observe(new_rows)
@@ -287,7 +300,7 @@ class REINFORCE(ArenaAlgorithm):
         if self.baseline == "value":
             self.logger.record("train/value_loss", value_errors.mean().item())
 
-    def _gradient_step(
+    def _add_gradient(
         self,
         features: np.ndarray,
         choices: th.Tensor,
@@ -296,7 +309,7 @@ class REINFORCE(ArenaAlgorithm):
         value_targets: th.Tensor,
         shares: th.Tensor,
     ) -> tuple[th.Tensor, th.Tensor]:
-        """One step of Adam. Returns each step's entropy and squared value error, for the log."""
+        """Add these steps' gradient to the policy's. Returns their entropies and squared value errors, for the log."""
         outputs, values = self.policy.evaluate(features)
         log_probs, entropies = self.policy.head.score(outputs, choices)
         if self.correction == "clip":
@@ -311,8 +324,5 @@ class REINFORCE(ArenaAlgorithm):
         loss = gains.dot(-shares)
         if not math.isfinite(loss.item()):
             check_finite(f"the loss, at step {self.num_timesteps}", loss.item(), "Lower learning_rate")
-
-        self.policy.optimizer.zero_grad()
         loss.backward()
-        self.policy.optimizer.step()
         return entropies.detach(), value_errors.detach()

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapp
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count, check_finite
 from sb3_arena.common.seeding import derive_seed
-from sb3_arena.common.threads import one_torch_thread
+from sb3_arena.common.threads import torch_threads
 
 #: Above Atari's customary 27,000 steps.
 MAX_EPISODE_STEPS = 30_000
@@ -47,7 +47,7 @@ def seeded_play(model: BaseAlgorithm, env: VecEnv, seed: int | None) -> Iterator
     """Seed the env and the model's sampling, and afterwards leave every generator as training had it."""
     policy: Any = model.policy
     own_generator = getattr(policy, "rng", None)
-    with global_generators_kept(), one_torch_thread():
+    with global_generators_kept(), torch_threads(1):
         set_random_seed(derive_seed(seed, "evaluation globals"))
         env.seed(derive_seed(seed, "evaluation env"))
         if own_generator:

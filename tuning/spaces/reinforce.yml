@@ -23,11 +23,11 @@ Acrobot-v1:
 
 # Here an episode is a rally.
 sb3_arena/Pong-v0:
-  learning_rate: {low: 0.001, high: 0.01, log: true}
-  gamma: {low: 0.95, high: 0.995}
-  n_episodes: {low: 8, high: 64, log: true}
-  episode_decay: {low: 0.5, high: 0.95}
-  gae_lambda: {low: 0.7, high: 1}
-  clip_range: {low: 0.1, high: 0.8, log: true}
-  ent_coef: {low: 0.001, high: 0.03, log: true}
-  batch_size: [256, 512, 1024]
+  learning_rate: {low: 0.001, high: 0.005, log: true}
+  gamma: {low: 0.98, high: 0.998}
+  n_episodes: {low: 12, high: 48, log: true}
+  episode_decay: {low: 0.75, high: 0.92}
+  gae_lambda: {low: 0.85, high: 0.98}
+  clip_range: {low: 0.15, high: 0.6, log: true}
+  ent_coef: {low: 0.001, high: 0.01, log: true}
+  batch_size: [512, 1024, 2048]
