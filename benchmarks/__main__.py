@@ -24,6 +24,8 @@ BENCHMARKS = [
     "unity.overhead",
     "unity.learning",
     "commands.speed",
+    "corners.sweep",
+    "startup.scripts",
     "tuning.cartpole",
     "tuning.pendulum",
     "tuning.configs",

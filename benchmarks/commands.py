@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
 
@@ -15,20 +13,11 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.harness import FIRST_SEED, table, verdict
+from benchmarks.harness import FIRST_SEED, seconds, table, verdict
 from sb3_arena.zoo import Config, Experiment, load_agent, load_config, train
 from sb3_arena.zoo.agent_file import read_replay, write_agent
 
 Row = tuple[str, float, str, float]
-
-
-def seconds(action: Callable[[], object], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
 
 
 def command(words: str, repeats: int = 1) -> float:
@@ -41,6 +30,10 @@ def training() -> list[Row]:
     flags = f"--algo ppo --env CartPole-v1 -n 50000 --seed {FIRST_SEED} --num-threads 1"
     ours, zoo = command(f"sb3_arena train {flags}"), command(f"rl_zoo3.train {flags} -f zoo")
     rows = [("`train`, the zoo's PPO config on CartPole, 50,000 steps, whole command", ours, "rl_zoo3", zoo)]
+    # Each opens its run of 50,000 steps, learns for one rollout more, and saves.
+    ours = command("sb3_arena train --resume logs/ppo/CartPole-v1_1 -n 50400")
+    zoo = command(f"rl_zoo3.train {flags} -f zoo -n 256 -i zoo/ppo/CartPole-v1_1/CartPole-v1.zip")
+    rows.append(("`train --resume` of that run for one rollout, whole command", ours, "rl_zoo3's `-i`", zoo))
 
     def bare(config: Config) -> None:
         with Experiment(config, FIRST_SEED) as experiment:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import platform
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -22,6 +23,15 @@ FIRST_SEED = 1000
 
 def seeds(count: int) -> range:
     return range(FIRST_SEED, FIRST_SEED + count)
+
+
+def seconds(action: Callable[[], object], repeats: int = 3) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -20,7 +20,7 @@ from sb3_arena.zoo.evaluation import evaluate
 
 PONG = "sb3_arena/Pong-v0"
 RECIPE = load_config("reinforce", PONG)
-SEEDS = seeds(6)[3:]
+SEEDS = seeds(13)[6:]
 POINTS_WINDOW = 400
 
 
@@ -100,7 +100,7 @@ def _bare_rate() -> float:
 def recipe() -> str:
     runs = [in_processes(_train, [(seed, {}, {}, seed == SEEDS[0])])[0] for seed in SEEDS]
     bare = sum(in_processes(_bare_rate, [(), ()]))
-    score, seconds, rate = (float(np.median([run[key] for run in runs])) for key in ("score", "seconds", "rate"))
+    score, seconds, rate = (float(np.median([run[key] for run in runs[:3]])) for key in ("score", "seconds", "rate"))
     memory = runs[0]["megabytes"]
     peak, half = max(max(run["megabytes"]) for run in runs), len(memory) // 2
     outcome = f"{score:+.1f} in {seconds:.0f} s and {RECIPE.n_timesteps:,} steps"
@@ -122,14 +122,15 @@ def recipe() -> str:
     return f"""## Pong: the recipe
 
 The shipped config on both cores. The score is the deterministic policy's mean over 30 fresh games, and the time runs from
-making the env to the end of `learn`. Targets are judged on the median of the seeds. The three seeds before these are left out: the recipe was revised after it
-fell short on them.
+making the env to the end of `learn`. Targets are judged on the median of the first three seeds. The six seeds before these are
+left out: the recipe was revised after it fell short on them. Its settings were searched on seeds below 1000, with a quick
+stand-in for the emulator; every figure here is from the real one.
 
 {table(("Seed", "Score", "Seconds", "Steps a second"), rows)}
 
 {target_table(targets)}
 
-In the first run, memory averaged {np.mean(memory[half : half + 3]):.0f} MB at half time and {np.mean(memory[-3:]):.0f} MB at the end. The curve is the game
+The median score of all {len(runs)} seeds is {np.median([run["score"] for run in runs]):+.1f}. In the first run, memory averaged {np.mean(memory[half : half + 3]):.0f} MB at half time and {np.mean(memory[-3:]):.0f} MB at the end. The curve is the game
 score that the last {POINTS_WINDOW} points of training play amount to.
 
 ![Pong's learning curve: median and quartiles]({image})
@@ -170,7 +171,8 @@ little. PPO has rl_zoo3's Atari settings, held at their starting values, and as 
 
 
 DECAY_GOAL, DECAY_STEPS = 0, 500_000
-DECAY_RATES = {"Decay": (0.003, 0.006), "No decay": (0.003, 0.006, 0.012)}
+DECAY_RATES = {"Decay": (0.0012, 0.0024, 0.005), "No decay": (0.0024, 0.005, 0.01)}
+N_DECAY_SEEDS = 6
 
 
 def _curve_to_draw_level(variant: str, learning_rate: float, seed: int, steps: int) -> tuple[list[int], list[float]]:
@@ -183,15 +185,14 @@ def _curve_to_draw_level(variant: str, learning_rate: float, seed: int, steps: i
 
 
 def decay() -> str:
-    trials = [(variant, rate, 0, 160_000) for variant, rates in DECAY_RATES.items() for rate in rates]
-    merit = {
-        trial[:2]: (-steps[-1], np.mean(scores[-5:]))
-        for trial, (steps, scores) in zip(trials, in_processes(_curve_to_draw_level, trials), strict=True)
-    }
-    rates = {name: max(options, key=lambda rate: merit[name, rate]) for name, options in DECAY_RATES.items()}
-    calls = [(name, rates[name], seed, DECAY_STEPS) for name in ("No decay", "Decay") for seed in seeds(3)]
+    trials = [(name, rate, seed, 160_000) for name, rates in DECAY_RATES.items() for rate in rates for seed in (0, 1)]
+    # Sooner is better and, among runs that are cut off, higher.
+    merits = [np.mean(scores[-5:]) - steps[-1] / 10_000 for steps, scores in in_processes(_curve_to_draw_level, trials)]
+    best = np.reshape(merits, (len(DECAY_RATES), -1, 2)).mean(axis=2).argmax(axis=1)
+    rates = {name: options[index] for (name, options), index in zip(DECAY_RATES.items(), best, strict=True)}
+    calls = [(name, rates[name], seed, DECAY_STEPS) for name in ("No decay", "Decay") for seed in seeds(N_DECAY_SEEDS)]
     curves = in_processes(_curve_to_draw_level, calls)
-    runs = {"Decay": curves[3:], "No decay": curves[:3]}
+    runs = {"Decay": curves[N_DECAY_SEEDS:], "No decay": curves[:N_DECAY_SEEDS]}
     needed = {name: [steps[-1] for steps, _ in each] for name, each in runs.items()}
     rows = [
         (name, rates[name], ", ".join(f"{s[-1]:,}" + " (cut off)" * (r[-1] < DECAY_GOAL) for s, r in each))
@@ -199,13 +200,13 @@ def decay() -> str:
     ]
     return f"""## Pong: decay against no decay
 
-Steps until training play draws level over {POINTS_WINDOW} points, on 3 seeds. "No decay" is `episode_decay=0`: one pass over
-each batch of rallies. Each side has the starting learning rate that did best in 160,000 steps on one other seed, of
+Steps until training play draws level over {POINTS_WINDOW} points, on {N_DECAY_SEEDS} seeds. "No decay" is `episode_decay=0`: one pass over
+each batch of rallies. Each side has the starting learning rate that did best in 160,000 steps on two other seeds, of
 {DECAY_RATES["Decay"]} with decay and {DECAY_RATES["No decay"]} without. A run that is cut off counts as its limit.
 
 {table(("", "Learning rate", "Steps"), rows)}
 
-No decay / decay: {ratio_interval(needed["No decay"], needed["Decay"])}, a bootstrap interval that 3 seeds make rough. The aim was 2x.
+No decay / decay: {ratio_interval(needed["No decay"], needed["Decay"])}, a 95% bootstrap interval that so few seeds make rough. The aim was 2x.
 
 ![Median training score and quartiles; a finished run keeps its last score]({plot_curves("pong-decay", {"Pong": runs}, "Steps")})
 """

@@ -16,7 +16,7 @@ import optuna
 from benchmarks.harness import in_processes, seeds, table, verdict
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.cem import RayWorkers
-from sb3_arena.common.threads import one_torch_thread
+from sb3_arena.common.threads import torch_threads
 from sb3_arena.tuning import tune
 from sb3_arena.tuning.scoring import TrialRunner
 from sb3_arena.tuning.search import Search
@@ -26,7 +26,7 @@ SEARCH_SECONDS = 35
 
 
 def final_score(algo: str, env_id: str, values: dict, seed: int) -> float:
-    with one_torch_thread(), Experiment(Config(algo, env_id, values), seed) as experiment:
+    with torch_threads(1), Experiment(Config(algo, env_id, values), seed) as experiment:
         experiment.learn()
         return experiment.evaluate(100).mean
 

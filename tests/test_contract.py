@@ -124,6 +124,12 @@ def test_predicts_for_one_observation_or_many_as_forward_does(case):
     np.testing.assert_allclose(model.policy(th.from_numpy(observations)).detach(), actions, atol=1e-5)
 
 
+def test_predicts_for_a_long_batch_as_for_a_short_one(case):
+    model, observations = case.model().learn(STEPS), case.observations()
+    short, long = (model.predict(observations.repeat(n, 0), deterministic=True)[0] for n in (1, 40))
+    np.testing.assert_allclose(long, short.repeat(40, 0), atol=1e-5)
+
+
 def test_a_seed_decides_the_run_even_if_a_callback_predicts(case):
     observations = case.observations()
     meddler = Watcher(on_step=lambda model: model.predict(observations[0]))

@@ -14,7 +14,7 @@ from torch import nn
 from sb3_arena.common.checks import check_count, check_finite, check_flag, check_number
 from sb3_arena.common.features import as_batch, check_observation_space, flatten
 from sb3_arena.common.heads import Head, make_head
-from sb3_arena.common.networks import as_layers, host_array, make_mlp, numpy_activation, run_layers
+from sb3_arena.common.networks import as_layers, host_array, in_pieces, make_mlp, numpy_activation, run_layers
 from sb3_arena.common.normalizer import Normalizer
 
 #: Features (n, inputs) -> the head's outputs (n, outputs), in numpy.
@@ -95,7 +95,7 @@ class StochasticPolicy(ArenaPolicy):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         observations, was_batch = as_batch(observation, self.observation_space)
-        outputs = self.actor()(self.features(self.rows(observations)))
+        outputs = in_pieces(self.actor(), self.features(self.rows(observations)))
         check_finite("predict()'s observation, or the policy's weights", outputs)
         actions = self.head.to_action(self.head.mode(outputs) if deterministic else self.head.sample(outputs, self.rng))
         return (actions if was_batch else actions.squeeze(0)), state

@@ -14,6 +14,7 @@ from sb3_arena.common.checks import check_choice, check_count, check_finite, che
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import as_batch
 from sb3_arena.common.multi_agent import joint_shapes
+from sb3_arena.common.networks import in_pieces
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.common.policies import ArenaPolicy
 from sb3_arena.maddpg.networks import Array, Network, library
@@ -140,7 +141,7 @@ class MlpPolicy(ArenaPolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As with SB3's DDPG, there is no noise outside training, whatever `deterministic` is."""
         observations, was_batch = as_batch(observation, self.observation_space)
-        actions = self.to_env(self.scaled_actions(observations))
+        actions = self.to_env(in_pieces(self.scaled_actions, observations))
         return (actions if was_batch else actions[0]), state
 
 
