@@ -51,7 +51,7 @@ def noise(observation_space: spaces.Space = VECTOR, n_envs: int = 1, **kwargs: A
 def build(algorithm: Any, env: Any, net_arch: list[int] = USUAL_NET) -> Any:
     settings: dict[Any, dict[str, Any]] = {
         ARS: {"n_delta": 8 if env.num_envs < 32 else 1},
-        # REINFORCE too uses each step 14 times.
+        # REINFORCE uses each step at least as often.
         PPO: {
             "n_epochs": 14,
             "n_steps": max(2048 // env.num_envs // 16 * 16, 8),
@@ -76,8 +76,8 @@ def learning(
 ) -> float:
     """Seconds for each step, since algorithms overshoot a budget by different amounts."""
     model = build(algorithm, env, net_arch)
-    # Enough for each slot to finish an episode, if that is what starts an update.
-    least = env.num_envs * (8 if algorithm in (MADDPG, DDPG) else 2 * episode_length)
+    # Several episodes in each slot, so that few steps are left over that nothing has learned from.
+    least = env.num_envs * (8 if algorithm in (MADDPG, DDPG) else 5 * episode_length)
     time = seconds(lambda: model.learn(max(length * STEPS, least)), 1)
     env.close()
     return time / model.num_timesteps
@@ -111,8 +111,7 @@ def on_slots(algorithm: Any, n_envs: int) -> float:
 
 
 def on_pendulum(algorithm: Any, n_envs: int) -> float:
-    maker = make_vec_env if algorithm in PEERS else env_util.make_vec_env
-    return learning(algorithm, maker("Pendulum-v1", n_envs), episode_length=200)
+    return learning(algorithm, make_vec_env("Pendulum-v1", n_envs), episode_length=200)
 
 
 def on_processes(algorithm: Any, n_envs: int) -> float:
@@ -148,7 +147,7 @@ JOBS = [
     Job("Step: a run, one 10 times as long", lambda each, n: learning(each, noise(), length=n), (1, 10), 1),
     Job("Step: layers of 256, 800", lambda each, net: learning(each, noise(), net), LARGE_NETS, 9),
     Job("Step: 32, 1,024 slots", on_slots, (32, 1024), 1),
-    Job("Step: Pendulum-v1 with 1, 1,024 slots", on_pendulum, (1, 1024), 1),
+    Job("Step: our Pendulum-v1 with 1, 1,024 slots", on_pendulum, (1, 1024), 1),
     Job("Step: `SubprocVecEnv` of 2, 20", on_processes, (2, 20), 1),
     Job("Step: Dict of 2, 20 parts", on_dict, (2, 20), 10, (CEM, REINFORCE)),
     Job("Step: colour images of side 32, 100", on_image, (32, 100), 10, (CEM, REINFORCE)),
@@ -191,8 +190,8 @@ def sweep() -> str:
 
 Both sides have both cores and the same network, with two layers of 64 unless the row says otherwise. The env is a few lines
 of Python with 24 inputs, 2 actions and episodes of about 50 steps. "Step" is one env step of `learn`, from a single run; the
-other rows are medians of 3 or 7. PPO makes 14 passes over its steps, as REINFORCE does, in batches that grow with the
-slots. DDPG and MADDPG make the same updates. ARS runs one candidate in all its slots, and CEM
+other rows are medians of 3 or 7. PPO makes 14 passes over its steps, in batches that grow with the slots; REINFORCE makes
+as many, or more where it fills up small batches. DDPG and MADDPG make the same updates. ARS runs one candidate in all its slots, and CEM
 another in each. Our `save` waits for the disk and holds CEM's search and REINFORCE's episodes; the peers' does neither.
 
 {table(header, rows)}

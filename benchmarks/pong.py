@@ -146,27 +146,33 @@ def _train_ppo(seed: int, seconds: float) -> tuple[float, int]:
 
 
 def variants() -> str:
-    (seed,) = seeds(1)
+    seed = SEEDS[0]
     changes: dict[str, tuple[dict, dict]] = {
         "Sticky actions at 0.25": ({"sticky_actions": 0.25}, {}),
         "The whole screen": ({"observation": "screen"}, {}),
         "Positions": ({"observation": "positions"}, {}),
         "Sigmoid": ({}, {"policy_kwargs": {"activation": "sigmoid"}}),
     }
-    runs = in_processes(_train, [(seed, *change) for change in changes.values()], workers=1)
+    runs = [in_processes(_train, [(seed, *change)])[0] for change in changes.values()]
     rows = [
-        (name, f"{run['score']:+.1f}", f"{run['seconds']:.0f}", f"{RECIPE.n_timesteps:,}")
+        (
+            name,
+            f"{run['score']:+.1f}",
+            f"{run['seconds']:.0f}",
+            f"{RECIPE.n_timesteps:,}",
+            f"{max(run['megabytes']):,.0f}",
+        )
         for name, run in zip(changes, runs, strict=True)
     ]
     seconds = runs[0]["seconds"]
     ((score, steps),) = in_processes(_train_ppo, [(seed, seconds)])
-    rows.append(("SB3's PPO with `MlpPolicy`, on the court", f"{score:+.1f}", f"{seconds:.0f}", f"{steps:,}"))
+    rows.append(("SB3's PPO with `MlpPolicy`, on the court", f"{score:+.1f}", f"{seconds:.0f}", f"{steps:,}", ""))
     return f"""## Pong: variants
 
 One change to the recipe each, with no tuning of its own, scored as above on one seed, so differences of a few points mean
 little. PPO has rl_zoo3's Atari settings, held at their starting values, and as long as the first row took.
 
-{table(("", "Score", "Seconds", "Steps"), rows)}
+{table(("", "Score", "Seconds", "Steps", "Memory, MB"), rows)}
 """
 
 
@@ -190,7 +196,7 @@ def decay() -> str:
     merits = [np.mean(scores[-5:]) - steps[-1] / 10_000 for steps, scores in in_processes(_curve_to_draw_level, trials)]
     best = np.reshape(merits, (len(DECAY_RATES), -1, 2)).mean(axis=2).argmax(axis=1)
     rates = {name: options[index] for (name, options), index in zip(DECAY_RATES.items(), best, strict=True)}
-    calls = [(name, rates[name], seed, DECAY_STEPS) for name in ("No decay", "Decay") for seed in seeds(N_DECAY_SEEDS)]
+    calls = [(name, rates[name], seed, DECAY_STEPS) for name in ("No decay", "Decay") for seed in SEEDS[:N_DECAY_SEEDS]]
     curves = in_processes(_curve_to_draw_level, calls)
     runs = {"Decay": curves[N_DECAY_SEEDS:], "No decay": curves[:N_DECAY_SEEDS]}
     needed = {name: [steps[-1] for steps, _ in each] for name, each in runs.items()}

@@ -64,7 +64,8 @@ def scripts() -> str:
 
 A script that imports an algorithm and learns for {STEPS:,} steps, from the start of Python to its exit, with the peer's time over
 ours in brackets. The first run after installing compiles; the other columns are medians of 3. A read-only install keeps its
-compiled code in the home folder. DDPG has MADDPG's layers and batches, and one update for four steps.
+compiled code in the home folder. DDPG has MADDPG's layers and batches, and one update for four steps. ARS and PPO keep their
+defaults, so their work is not matched: on Pong PPO makes 320 small gradient steps, and REINFORCE about 9 large ones.
 
 {table(("", "First run", "Later runs", "Later runs, read-only install", "Peer"), rows)}
 

@@ -177,3 +177,10 @@ def test_a_pixel_lit_a_quarter_as_often_steps_twice_as_far():
     optimizer.step()
     # Adam's first step is its learning rate, and 1.25 pixels are lit in the average picture.
     np.testing.assert_allclose(weights.detach()[:3, 0] * 1.25**0.5, [-0.1, -0.2, 0], rtol=1e-4)
+
+
+def test_a_row_that_a_sparse_gradient_repeats_takes_one_step():
+    weights = th.zeros(3, 1, requires_grad=True)
+    weights.grad = th.sparse_coo_tensor([[1, 1]], [[3.0], [-1.0]], (3, 1), check_invariants=True)
+    PixelAdam([weights], lr=0.1).step()
+    np.testing.assert_allclose(weights.detach()[:, 0], [0, -0.1, 0], rtol=1e-4)

@@ -11,7 +11,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
 from sb3_arena import REINFORCE, make_vec_env
-from sb3_arena.reinforce import reinforce
+from sb3_arena.common.threads import torch_threads
+from sb3_arena.reinforce import MlpPolicy, reinforce
 from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches, pieces
 from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_returns, steady_tail
 from tests.toy_envs import Probe
@@ -134,7 +135,7 @@ def test_a_batch_cut_into_pieces_gives_the_same_update(policy, monkeypatch):
     def trained():
         env = Probe(spaces.Box(0, 255, (1, 8, 8), np.uint8), length=20, reward=lambda _, action: action)
         model = REINFORCE(policy, env, 1e-3, n_episodes=1, split_at_rewards=False, seed=0).learn(60)
-        return model.policy.parameters_to_vector()
+        return [*model.policy.parameters_to_vector(), model.logger.name_to_value["train/value_loss"]]
 
     whole = trained()
     monkeypatch.setattr(reinforce, "pieces", lambda n_rows, _: [slice(i, i + 7) for i in range(0, n_rows, 7)])
@@ -156,6 +157,28 @@ REINFORCE.load(sys.argv[1])
 print("torch._dynamo" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True) == "False\n"
+
+
+def test_the_baseline_is_whatever_a_subclass_evaluates():
+    class Constant(MlpPolicy):
+        def evaluate(self, features):
+            outputs, values = super().evaluate(features)
+            return outputs, 0 * values + 1
+
+    model = REINFORCE(Constant, Probe(length=4), episode_decay=0, seed=0).learn(8)
+    np.testing.assert_allclose(model.store.steps.columns["values"], sum(model.policy.return_normalizer.moments())[0])
+
+
+@pytest.mark.parametrize(("width", "n_threads", "batch_size"), [(64, 1, 256), (800, 2, 32)])
+def test_only_a_large_network_gets_threads_and_small_batches(width, n_threads, batch_size):
+    seen = []
+    model = REINFORCE("MlpPolicy", Probe(length=20), gradient_steps=1, policy_kwargs={"net_arch": [width] * 2})
+    model.policy.net.register_forward_hook(lambda _, rows, __: seen.append((th.get_num_threads(), len(rows[0]))))
+    with torch_threads(2):
+        model.learn(300)
+        assert th.get_num_threads() == 2
+    assert seen[-1][0] == n_threads
+    assert seen[-1][1] == pytest.approx(batch_size, abs=1)
 
 
 def test_a_move_of_the_observations_mean_does_not_move_the_policy():

@@ -100,6 +100,12 @@ def test_train_replays_the_winner_and_any_trial(cli, flags):  # noqa: F811
         assert f"Score: {claim} +/-" in trained or f"target of 60. Trained for {claim} steps" in trained
 
 
+def test_asking_for_a_trial_starts_no_study(cli):  # noqa: F811
+    command = "tune --algo cem --env CartPole-v1 --n-trials 1 --n-seeds 1 --n-final-seeds 2 --n-finalists 1"
+    assert "no study cem-CartPole-v1" in cli(f"{command} --trial-id 3", 1).err
+    assert "Tuning cem" in cli(f"{command} -n 1000").out
+
+
 def test_what_a_run_counts_as():
     def value(objective, target, **env_kwargs):
         return TrialRunner(dial(**env_kwargs), Scoring(objective, target, 1, 4)).run([0, 1]).value

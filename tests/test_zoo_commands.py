@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.zoo import Config, Experiment, evaluate, load_agent, train
+from sb3_arena.zoo.curves import read_episodes
 from sb3_arena.zoo.evaluation import seeded_play
 from sb3_arena.zoo.run_folder import RunFolder, find_run
 from tests.zoo_helpers import weights
@@ -199,6 +200,34 @@ def test_training_stops_at_the_target_score(cli):
     assert "Reached the target of 400" in cli(f"{CEM_RUN} -n 1e6 --target-score 400 --eval-freq 2000").out
     assert load_agent(RUN).model.num_timesteps < 50_000
     assert "Trained for 0 steps" in cli(f"train --resume {RUN}").out
+    cli(f"train --resume {RUN} -n 50000 --eval-freq -1")
+    assert load_agent(RUN).model.num_timesteps >= 50_000
+
+
+def test_a_run_from_a_model_records_what_the_model_keeps(cli):
+    cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 n_eval_episodes:2 policy_kwargs.net_arch:[5]")
+    cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 initial_std:3 policy_kwargs.net_arch:[8] -i {RUN}")
+    run = find_run("logs").path
+    agent = load_agent(run)
+    for name, value in {"n_eval_episodes": 2, "initial_std": 3, "policy_kwargs": {"net_arch": [5]}}.items():
+        assert agent.config.values[name] == getattr(agent.model, name) == value
+    steps = read_episodes(run)["steps"]
+    assert steps[0] > 1000 and steps[-1] <= 2000
+
+
+def test_a_model_that_does_not_fit_the_run_gets_one_line(cli):
+    cli(f"{CEM_RUN} -n 500 --eval-freq -1 -params frame_stack:2 n_envs:2")
+    error = cli(f"{CEM_RUN} -i {RUN}", 1).err
+    assert "spaces do not match" in error and error.count("\n") == 1
+
+
+def test_only_the_checkpoint_holds_reinforces_episodes(cli):
+    cli("train --algo reinforce --env CartPole-v1 -n 300 --eval-freq -1")
+    run = find_run("logs")
+    assert len(load_agent(run.checkpoint).model.store.steps) > 100
+    assert len(load_agent(run.final_model).model.store.steps) == 0
+    cli(f"train --algo reinforce --env CartPole-v1 -n 300 --eval-freq -1 -i {run.final_model}")
+    assert len(load_agent(find_run("logs").checkpoint).model.store.steps) > 50
 
 
 def test_a_resumed_run_logs_to_the_same_tensorboard_folder(cli):

@@ -247,3 +247,8 @@ def test_every_entry_of_the_real_zoo_parses():
                 assert Config(path.stem, "CartPole-v1", values).n_timesteps == values["n_timesteps"]
     assert n_entries >= 283
     assert ("rl_zoo3" in sys.modules) == imported
+
+
+@pytest.mark.parametrize("name", ["maddpg_few_episodes", "maddpg_few_episodes.yml"])
+def test_a_shipped_config_is_found_by_name(name):
+    assert "maddpg_few_episodes.yml" in load_config("maddpg", "sb3_arena/Tennis-v0", name).source

@@ -184,9 +184,27 @@ def test_what_cannot_be_resumed_says_why(cli):
     assert "cut short" in cli(f"train --resume {RUN}", 1).err
     (RUN / "checkpoint.zip").unlink()
     assert "has no checkpoint" in cli(f"train --resume {RUN}", 1).err
+    (RUN / "CartPole-v1.zip").unlink()
+    log = (RUN / "0.monitor.csv").read_text()
+    assert f"-i {RUN}/best_model.zip" in cli(f"train --resume {RUN}", 1).err
+    assert (RUN / "0.monitor.csv").read_text() == log
     arguments = RUN / "CartPole-v1/args.yml"
     arguments.write_text(arguments.read_text().replace("format_version: 1", "format_version: 99"))
-    assert "Upgrade sb3_arena" in cli(f"evaluate {RUN}", 1).err
+    assert "Upgrade sb3_arena" in cli(f"evaluate {RUN} --load-best", 1).err
+
+
+def test_an_edit_that_a_resumed_run_would_ignore_is_refused(cli):
+    train(CEM.overlay({"initial_std": 0.5}), seed=0, verbose=0)
+    config = RUN / "CartPole-v1/config.yml"
+    config.write_text(config.read_text().replace("initial_std: 0.5", "initial_std: 2"))
+    assert "initial_std was 0.5" in cli(f"train --resume {RUN} -n 3000", 1).err
+
+
+def test_a_damaged_best_model_is_replaced():
+    train(CEM, seed=0, verbose=0)
+    (RUN / "best_model.zip").write_bytes(b"PK")
+    resume(RUN, 2400)
+    assert load_agent(RUN / "best_model.zip").model.num_timesteps == 2400
 
 
 def test_an_unfinished_extension_is_played_from_its_checkpoint():

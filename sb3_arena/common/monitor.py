@@ -31,6 +31,8 @@ class EpisodeMonitor(VecMonitor):
         self.episode_returns: np.ndarray = np.zeros(self.num_envs)
         self.episode_starts = np.zeros(self.num_envs, np.int64)
         self.n_steps = 0
+        #: Where the file's count of timesteps starts, for a model that has been trained before.
+        self.first_step = 0
         self.t_start = time.time()
         self.file: TextIO | None = None
         if monitor_dir is not None:
@@ -78,7 +80,7 @@ class EpisodeMonitor(VecMonitor):
             episode["t"] = round(time.time() - self.t_start, 6)
             if self.file:
                 # Summed lengths would leave out the episodes that other slots still have in play.
-                self.writer.writerow({**episode, "timesteps": self.n_steps * self.num_envs})
+                self.writer.writerow({**episode, "timesteps": self.first_step + self.n_steps * self.num_envs})
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs: the episodes in play, the clock, and how much of the file is written."""

@@ -22,6 +22,8 @@ class BatchedEnv(VecEnv):
     #: The array attributes that hold the simulation, for `state_dict`.
     state_names: ClassVar[tuple[str, ...]] = ()
     render_fps: ClassVar[int] = 30
+    #: Whether a further slot costs next to nothing.
+    has_cheap_slots: ClassVar[bool] = True
     spec: EnvSpec | None = None
 
     def __init__(

@@ -110,6 +110,8 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         return self.outputs_from(inputs), self.value_net(inputs).squeeze(1)
 
     def values(self, features: np.ndarray) -> th.Tensor:
+        if type(self).evaluate is not MlpPolicy.evaluate:  # A subclass may take its values from elsewhere.
+            return super().values(features)
         return self.value_net(th.from_numpy(features).to(self.device)).squeeze(1)
 
 

@@ -284,15 +284,17 @@ class REINFORCE(ArenaAlgorithm):
         columns = stored["choices"], stored["log_probs"], advantages, targets
         for steps, shares in minibatches(weights, batch_size, n_batches, self.rng):
             policy.optimizer.zero_grad()
+            figures = []
             for piece in pieces(len(steps), new_rows.shape[1]):
                 arrays = *(column[steps[piece]] for column in columns), shares[piece]
                 tensors = (th.from_numpy(array).to(self.device) for array in arrays)
-                entropies, value_errors = self._add_gradient(policy.features(stored["rows"][steps[piece]]), *tensors)
+                figures.append(self._add_gradient(policy.features(stored["rows"][steps[piece]]), *tensors))
             policy.optimizer.step()
 
         if self._n_updates > 0:
             policy.observe(new_rows)
         self._n_updates += 1
+        entropies, value_errors = map(th.cat, zip(*figures, strict=True))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/learning_rate", learning_rate)
         self.logger.record("train/stored_steps", len(weights))

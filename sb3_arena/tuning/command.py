@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from sb3_arena.tuning.options import PRUNERS, SAMPLERS
+from sb3_arena.tuning.options import OBJECTIVES, PRUNERS, SAMPLERS
 
 
 def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int]) -> None:
     count: dict = {"type": whole_number, "metavar": "N"}
     add = parser.add_argument_group("what to search for (a resumed study must keep these)").add_argument
     add("--space", metavar="FILE", help="a YAML search space (default: the algorithm's own), less any keys in -params")
-    add("--objective", choices=["score", "steps", "episodes"], help="the final score, or the cost of --target-score")
+    add("--objective", choices=OBJECTIVES, help="the final score, or the cost of --target-score")
     add("--target-score", type=float, metavar="SCORE", help="makes steps the default objective")
     add("--n-seeds", help="training runs in a trial (default: 3)", **count)
     add("--seed", help="the first of their seeds (default: 0)", **count)
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("Say what to tune, as in: --algo cem --env CartPole-v1")
     settings.update({key: parse_pairs(settings.get(key)) for key in ("hyperparams", "env_kwargs")})
     try:
-        with open_study(algo, env_id, **settings) as study:
+        with open_study(algo, env_id, trial_id is not None, **settings) as study:
             if trial_id is None:
                 study.run()
             else:

@@ -13,9 +13,9 @@ from sb3_arena.common.checks import check_count, check_number
 from sb3_arena.tuning.scoring import Scoring, TrialRunner
 from sb3_arena.tuning.space import Space, SpaceSource, load_space, look_up
 from sb3_arena.zoo.algorithms import OWN_ALGORITHMS
-from sb3_arena.zoo.config import Config, load_config
+from sb3_arena.zoo.config import Config, env_changes, load_config
 from sb3_arena.zoo.evaluation import evaluate
-from sb3_arena.zoo.experiment import Experiment, has_cheap_slots
+from sb3_arena.zoo.experiment import Experiment
 
 #: The search, the choice among its best and the winner's figure each have this many seeds to themselves.
 SEEDS_PER_STAGE = 500
@@ -55,7 +55,7 @@ class Objective:
         check_number("--n-seeds", n_seeds, most=SEEDS_PER_STAGE)
         check_count("--seed", seed, least=0)
         check_number("--seed", seed, below=2**31)
-        fixed = {**(hyperparams or {}), **{f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()}}
+        fixed = {**(hyperparams or {}), **env_changes(env_kwargs)}
         budget = {} if n_timesteps in (None, -1) else {"n_timesteps": n_timesteps}
         self.config = load_config(algo, env_id, conf_file, {**fixed, **budget})
         self.seeds, self.device = list(range(seed, seed + n_seeds)), device
@@ -67,7 +67,7 @@ class Objective:
         with global_generators_kept(), Experiment(self.config, seed, device=device) as start:
             start.build()
             if eval_episodes is None:
-                eval_episodes = 20 if has_cheap_slots(start.training_env()) else 5
+                eval_episodes = start.usual_eval_episodes()
             if n_evaluations is None:
                 n_evaluations = 4 if target_score is None else 50
             objective = objective or ("score" if target_score is None else "steps")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sb3_arena.common.checks import check_choice, check_count, check_number
 
+OBJECTIVES = ("score", "steps", "episodes")
 SAMPLERS = ("tpe", "random")
 PRUNERS = ("leaders", "median", "halving", "none")
 

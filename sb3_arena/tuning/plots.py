@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.files import atomic_write
 from sb3_arena.tuning.scoring import Scoring
+from sb3_arena.zoo.plot import STYLE
 
 LEAST_FOR_IMPORTANCE = 10
 
@@ -32,8 +33,7 @@ def draw_plots(folder: Path, order: list[FrozenTrial], scoring: Scoring, what: s
     import matplotlib
     from matplotlib.figure import Figure
 
-    # A dollar sign in a label is just that.
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+    with matplotlib.rc_context(STYLE):
         history, importance = (Figure((7, 4.2), layout="constrained") for _ in range(2))
         _draw_history(history.add_subplot(title=folder.name, xlabel="Trial", ylabel=what), order, scoring, start)
         _draw_importance(importance.add_subplot(title=folder.name, xlabel="Importance"), order)

@@ -22,7 +22,7 @@ from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.plots import draw_plots
 from sb3_arena.tuning.scoring import Outcome, Run, Scoring
 from sb3_arena.zoo.config import Config
-from sb3_arena.zoo.curves import Curve, mean_and_interval
+from sb3_arena.zoo.curves import interval_margin
 from sb3_arena.zoo.yaml_file import write_yaml
 
 N_SHOWN = 10
@@ -85,8 +85,7 @@ class Result:
 
 def _interval(values: list[float]) -> tuple[float, float]:
     mean = fmean(values)
-    points = [Curve(np.zeros(1), np.array([value])) for value in values]
-    margin = mean_and_interval(points)[1].item(0) if math.isfinite(mean) else 0.0
+    margin = float(interval_margin(np.array(values))) if math.isfinite(mean) else 0.0
     return mean - margin, mean + margin
 
 

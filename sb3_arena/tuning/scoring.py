@@ -12,11 +12,9 @@ from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
 from sb3_arena.common.checks import check_choice, check_count, check_number
 from sb3_arena.common.monitor import EpisodeMonitor
-from sb3_arena.common.seeding import derive_seed
+from sb3_arena.tuning.options import OBJECTIVES
 from sb3_arena.zoo.config import Config
 from sb3_arena.zoo.experiment import Experiment
-
-OBJECTIVES = ("score", "steps", "episodes")
 
 
 @dataclass(frozen=True)
@@ -144,8 +142,8 @@ class TrialRunner:
         scoring, budget, target = self.scoring, self.config.n_timesteps, self.scoring.target_score
         score = -math.inf
 
-        def evaluate(purpose: str) -> float:
-            return experiment.evaluate(scoring.eval_episodes, derive_seed(experiment.seed, purpose)).mean
+        def evaluate(final: bool) -> float:
+            return experiment.evaluate(scoring.eval_episodes, experiment.evaluation_seed(final)).mean
 
         def cost() -> int:
             return checkpoints.n_episodes if scoring.objective == "episodes" else experiment.model.num_timesteps
@@ -155,9 +153,9 @@ class TrialRunner:
             if target is None:
                 # Later seeds are judged when they end, together with those before them.
                 if self.bars is not None and not self.values:
-                    self.outcome.pruned = self._note(checkpoint, evaluate("periodic evaluation"))
+                    self.outcome.pruned = self._note(checkpoint, evaluate(final=False))
                 return self.outcome.pruned
-            if (score := evaluate("periodic evaluation")) >= target:
+            if (score := evaluate(final=False)) >= target:
                 return True
             step, at_best = (len(self.values) + 1) * budget, fmean([*self.values, cost()])
             self.outcome.pruned = self._is_below_bar(step, at_best) and self._note(step, at_best)
@@ -170,7 +168,7 @@ class TrialRunner:
         try:
             experiment.learn(checkpoints)
             if not checkpoints.stopped:
-                score = evaluate("final evaluation")
+                score = evaluate(final=True)
         except FloatingPointError:
             return ended("diverged"), -math.inf if target is None else scoring.miss(-math.inf, budget)
         if self.outcome.pruned:

@@ -2,12 +2,10 @@
 
 import logging
 import math
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -16,6 +14,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.checks import check_choice, check_number
+from sb3_arena.common.signals import stop_signals_handled_by
 from sb3_arena.tuning.database import Database
 from sb3_arena.tuning.definition import record_or_compare
 from sb3_arena.tuning.ledger import Ledger, Proposer, identity, new_trial, queue_again
@@ -42,7 +41,7 @@ def tune(algo: str, env_id: str, **settings: Any) -> Result:
 
 
 @contextmanager
-def open_study(algo: str, env_id: str, **settings: Any) -> Iterator["Study"]:
+def open_study(algo: str, env_id: str, must_exist: bool = False, /, **settings: Any) -> Iterator["Study"]:
     """Check everything, and only then make or open the study."""
     for name in settings:
         check_choice("setting", name, [*Options.__dataclass_fields__, *(Objective.__init__.__kwdefaults__ or ())])
@@ -59,17 +58,21 @@ def open_study(algo: str, env_id: str, **settings: Any) -> Iterator["Study"]:
     optuna.logging.set_verbosity(logging.WARNING)
     try:
         with database.explained():
-            yield Study(objective, options, database, name, folder)
+            yield Study(objective, options, database, name, folder, must_exist)
     finally:
         optuna.logging.set_verbosity(verbosity)
         database.close()
 
 
 class Study:
-    def __init__(self, objective: Objective, options: Options, database: Database, name: str, folder: Path) -> None:
+    def __init__(
+        self, objective: Objective, options: Options, database: Database, name: str, folder: Path, must_exist: bool
+    ) -> None:
         self.objective, self.options, self.database, self.folder = objective, options, database, folder
         with database.setting_up():
             database.open(options.lost_after, queue_again)
+            if must_exist and name not in optuna.get_all_study_names(database.storage):
+                raise ValueError(f"There is no study {name} in {database.shown}. Repeat the flags that made it.")
             self.ledger = Ledger(database, name, objective.direction)
             record_or_compare(self.ledger.study, objective, folder)
             # Fresh runs are a study too, so they are shared, retried and kept just as trials are.
@@ -106,8 +109,7 @@ class Study:
             raise RuntimeError("Every finalist failed or diverged on fresh seeds, so best.yml is the starting config.")
         return result
 
-    @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
+    def _noting_signals(self) -> AbstractContextManager[None]:
         """Put Ctrl-C and SIGTERM off until the next look. Raised just anywhere, they can be lost in a finaliser."""
 
         def note(*_: object) -> None:
@@ -115,13 +117,7 @@ class Study:
                 raise KeyboardInterrupt
             self._is_stopping = True
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        handlers = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        return stop_signals_handled_by(note)
 
     def search(self, workers: Workers) -> list[FrozenTrial]:
         search = Search(self.objective, self.options)

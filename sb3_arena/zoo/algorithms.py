@@ -50,10 +50,11 @@ def config_file(algo: str, given: str | Path | None = None) -> Path | None:
     """
     shipped = {path.stem: path for path in (_package_folder("sb3_arena.zoo_configs") or Path()).glob("*.yml")}
     if given:
-        if Path(given).exists() or Path(given).stem != str(given):
+        name = str(given).removesuffix(".yml")
+        if Path(given).exists() or (name not in shipped and Path(given).stem != str(given)):
             return Path(given)
-        check_choice("config", given, shipped)
-        return shipped[str(given)]
+        check_choice("config", name, shipped)
+        return shipped[name]
     if algo in OWN_ALGORITHMS:
         return shipped.get(algo)
     zoo = _package_folder("rl_zoo3")

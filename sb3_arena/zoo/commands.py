@@ -45,7 +45,8 @@ def train(args: Namespace) -> int:
         config = config_from(args)
         result = zoo.train(config, **flags)
     elif given := [key for key in _CONFIG_FLAGS if key in args and key != "n_timesteps"]:
-        raise ValueError(f"--resume takes the config from the run folder, so leave out --{given[0].replace('_', '-')}.")
+        flag = given[0].replace("_", "-")
+        raise ValueError(f"A resumed run keeps its config, so leave out --{flag}, or start a new run from it with -i.")
     else:
         result = zoo.resume(args.resume, getattr(args, "n_timesteps", None), **flags)
     return 128 + result.signal if result.signal else 0
@@ -120,6 +121,7 @@ def export(args: Namespace) -> None:
     from sb3_arena.zoo.export import export_actors, export_onnx
 
     suffix = Path(args.output or "").suffix.lower().removeprefix(".")
+    suffix = "pth" if suffix == "pt" else suffix
     names_a_file = suffix in EXPORT_FILES
     kind = args.format or (suffix if names_a_file else "onnx")
     if names_a_file and suffix != kind:

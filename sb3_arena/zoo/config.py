@@ -1,6 +1,7 @@
 """A config: one section of a zoo file, checked against the algorithm and env that it is for."""
 
 import copy
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from sb3_arena.zoo.yaml_file import read_yaml
 
 DEFAULT_TIMESTEPS = 100_000
 NOISE_TYPES = ("normal", "ornstein-uhlenbeck")
+POLICY_KEYS = ("policy", "policy_kwargs")
 
 # The keys that the trainer reads. All others go to the algorithm's constructor.
 _ZOO_KEYS: dict[str, Any] = {
@@ -93,6 +95,20 @@ class Config:
     def overlay(self, values: Mapping[str, Any]) -> "Config":
         """A new config with these values laid over ours. ``policy_kwargs.net_arch`` sets one key of a mapping."""
         return Config(self.algo, self.env_id, overlay(self.values, values), self.source)
+
+    def continuing(self, parent: Mapping[str, Any]) -> "Config":
+        """Our config as it applies to a model that was trained with ``parent``.
+
+        The model keeps its policy, and any setting of the algorithm that we leave out.
+        """
+        kept = {key: value for key, value in parent.items() if key not in _ZOO_KEYS or key in POLICY_KEYS}
+        ours = {key: value for key, value in self.values.items() if key not in POLICY_KEYS}
+        return Config(self.algo, self.env_id, {**kept, **ours}, self.source)
+
+    def fixed_by_checkpoint(self) -> dict[str, str]:
+        """The values that a resumed run takes from its checkpoint, whatever its config says by then, as JSON."""
+        fixed = [key for key in self.values if key not in _ZOO_KEYS or key in (*POLICY_KEYS, "n_envs", "frame_stack")]
+        return {key: json.dumps(self.values[key], sort_keys=True, default=str) for key in fixed}
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -194,6 +210,11 @@ def overlay(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     return merged
 
 
+def env_changes(env_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What to lay over a config to set these ``env_kwargs`` and keep its others."""
+    return {f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()}
+
+
 def read_section(path: str | Path, algo: str, env_id: str) -> tuple[str, dict[str, Any] | None]:
     """The name and values of the section that serves the env, or None. A file with no sections serves every env."""
     if Path(path).suffix == ".py":
@@ -230,5 +251,5 @@ def load_config(
         nearest = unknown_name("section", env_id, read_yaml(path))
         raise ValueError(f"{conf_file} has no section for this env, and none named default. {nearest}")
     source = "the algorithm's defaults" if values is None else f"{path}{name and f' [{name}]'}"
-    changes = {**(hyperparams or {}), **{f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()}}
+    changes = {**(hyperparams or {}), **env_changes(env_kwargs)}
     return Config(algo, env_id, overlay(values or {}, changes), source)

@@ -82,9 +82,14 @@ def mean_and_interval(curves: list[Curve]) -> tuple[Curve, np.ndarray]:
     start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
     x = np.linspace(start, end, N_POINTS if start <= end else 0)
     values = np.array([np.interp(x, *curve) for curve in curves])
-    freedom = len(curves) - 1
+    return Curve(x, values.mean(0)), interval_margin(values)
+
+
+def interval_margin(values: np.ndarray) -> np.ndarray:
+    """(n, ...) -> (...): the half-width of the 95% interval for the mean of two or more samples."""
+    freedom = len(values) - 1
     t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.7 / freedom
-    return Curve(x, values.mean(0)), t * values.std(0, ddof=1) / np.sqrt(len(curves))
+    return t * values.std(0, ddof=1) / np.sqrt(len(values))
 
 
 def group_seeds(runs: list[RunFolder]) -> dict[str, list[RunFolder]]:

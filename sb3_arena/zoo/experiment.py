@@ -35,7 +35,7 @@ from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs.batched import BatchedEnv
 from sb3_arena.envs.make import make_vec_env
 from sb3_arena.zoo.agent_file import read_state
-from sb3_arena.zoo.config import Config
+from sb3_arena.zoo.config import Config, env_changes
 from sb3_arena.zoo.env_ids import is_unity, plays_deterministically
 from sb3_arena.zoo.env_state import Statistics, get_statistics, set_statistics
 from sb3_arena.zoo.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
@@ -69,8 +69,7 @@ class Experiment:
             check_count("n_eval_envs", n_eval_envs)
         _check_device(device)
         self.config, self.seed, self.device, self.vec_env, self.n_eval_envs = config, seed, device, vec_env, n_eval_envs
-        changes = {f"env_kwargs.{key}": value for key, value in (eval_env_kwargs or {}).items()}
-        self.eval_config = config.overlay(changes) if changes else config
+        self.eval_config = config.overlay(env_changes(eval_env_kwargs)) if eval_env_kwargs else config
         self.is_own = issubclass(config.algorithm, ArenaAlgorithm)
         self.env: VecEnv | None = None
         self._eval_envs: dict[int, VecEnv] = {}
@@ -106,27 +105,30 @@ class Experiment:
         changes = self._arguments(env) if env and update else {}
         changes.pop("policy_kwargs", None)
         load = partial(self.config.algorithm.load, path, env, self.device, force_reset=force_reset)
-        if self.is_own:
-            changes.update({"seed": self.seed} if update else {})
-            try:
-                self.model = load(**changes)
-            except NeedsPickleError:  # The config names the user's classes, so nothing has to be unpickled.
-                arguments = self.config.arguments
-                classes = {key: value for key, value in arguments.items() if key.endswith(("_class", "_kwargs"))}
-                if isinstance(self.config.policy, type):
-                    classes["policy_class"] = self.config.policy
-                self.model = load(custom_objects=classes, **changes)
-        else:
-            if env is None:  # Playing needs no replay buffer.
-                changes = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
-                changes["optimize_memory_usage"] = False
-            with _explained(f"Cannot load {path} as {self.config.algo}", KeyError), global_generators_kept():
-                self.model = load(verbose=0, **changes)
+        with _explained(f"Cannot load {path} as {self.config.algo} with this env and config", KeyError, RuntimeError):
+            if self.is_own:
+                self.model = self._load_own(partial(load, **changes, **({"seed": self.seed} if update else {})))
+            else:
+                if env is None:  # Playing needs no replay buffer.
+                    changes = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
+                    changes["optimize_memory_usage"] = False
+                with global_generators_kept():
+                    self.model = load(verbose=0, **changes)
         if env is not None:
             set_statistics(env, self._loaded_statistics)
             if not self.is_own:
                 self.model.set_random_seed(derive_seed(self.seed, f"from step {self.model.num_timesteps}"))
         return self._ready()
+
+    def _load_own(self, load: Callable[..., BaseAlgorithm]) -> BaseAlgorithm:
+        try:
+            return load()
+        except NeedsPickleError:  # The config names the user's classes, so nothing has to be unpickled.
+            arguments = self.config.arguments
+            classes = {key: value for key, value in arguments.items() if key.endswith(("_class", "_kwargs"))}
+            if isinstance(self.config.policy, type):
+                classes["policy_class"] = self.config.policy
+            return load(custom_objects=classes)
 
     def _zoo_statistics(self, path: Path) -> Statistics:
         """rl_zoo3 keeps them in a pickle beside the model. Only a model that is itself a pickle may use it."""
@@ -181,6 +183,13 @@ class Experiment:
         seed = self.seed if seed is None else seed
         return evaluate(self.model, self.evaluation_env(n_episodes), n_episodes, deterministic, seed, max_episode_steps)
 
+    def evaluation_seed(self, final: bool) -> int:
+        """`train` and `tune` share this and the next rule, so that a tuned trial can be replayed exactly."""
+        return derive_seed(self.seed, "final evaluation" if final else "periodic evaluation")
+
+    def usual_eval_episodes(self) -> int:
+        return 20 if _has_cheap_slots(self.training_env()) else 5
+
     def training_env(self) -> VecEnv:
         if self.env is None:
             # ARS plays one episode at a time. The zoo reads its n_envs as a number of helper processes.
@@ -194,7 +203,7 @@ class Experiment:
                 # The config shows how many copies of a heavy env can run side by side.
                 most = self.n_eval_envs or (1 if is_unity(self.config.env_id) else self.config.n_envs)
                 env = self._make_env(self.eval_config, _even_slots(n_episodes, most), False)
-                if self.n_eval_envs is None and env.num_envs < n_episodes and has_cheap_slots(env):
+                if self.n_eval_envs is None and env.num_envs < n_episodes and _has_cheap_slots(env):
                     env = self._make_env(self.eval_config, _even_slots(n_episodes, MAX_EVALUATION_SLOTS), False)
             self._eval_envs[n_episodes] = env
         env = self._eval_envs[n_episodes]
@@ -267,9 +276,8 @@ class _FiniteCheck(VecEnvWrapper):
         return observations
 
 
-def has_cheap_slots(env: VecEnv) -> bool:
-    """True for our simulators, where a further slot costs next to nothing. Each Pong slot is a whole emulator."""
-    return isinstance(env.unwrapped, BatchedEnv) and ".pong" not in type(env.unwrapped).__module__
+def _has_cheap_slots(env: VecEnv) -> bool:
+    return isinstance(env.unwrapped, BatchedEnv) and env.unwrapped.has_cheap_slots
 
 
 def _even_slots(n_episodes: int, most: int) -> int:

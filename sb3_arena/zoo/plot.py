@@ -14,6 +14,8 @@ from sb3_arena.zoo.run_folder import RunFolder
 
 X_LABELS = {"steps": "Timesteps", "episodes": "Episodes", "time": "Seconds"}
 Y_LABELS = {"reward": "Training score", "length": "Episode length", "eval": "Evaluation score"}
+# A dollar sign in a label is just that.
+STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 # From two runs it would fill the whole panel.
 _LEAST_FOR_INTERVAL = 3
 _DEFAULT_FILE = "curves.png"
@@ -43,8 +45,7 @@ def plot(
         from matplotlib.figure import Figure as new_figure
     else:
         from matplotlib.pyplot import figure as new_figure  # type: ignore[assignment]
-    # A dollar sign in a label is just that.
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+    with matplotlib.rc_context(STYLE):
         figure = new_figure(figsize=(7 * n_columns, 4.2 * n_rows), layout="constrained")
         for number, env in enumerate(envs, 1):
             axes = figure.add_subplot(n_rows, n_columns, number)

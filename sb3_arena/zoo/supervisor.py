@@ -2,10 +2,9 @@
 
 import math
 import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,11 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_arena.common.files import atomic_write
-from sb3_arena.common.seeding import derive_seed
+from sb3_arena.common.signals import stop_signals_handled_by
 from sb3_arena.zoo.agent_file import read_state, write_agent
 from sb3_arena.zoo.env_state import get_env_state
 from sb3_arena.zoo.evaluation import Evaluation
-from sb3_arena.zoo.experiment import Experiment, has_cheap_slots
+from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.options import Options
 from sb3_arena.zoo.progress import Progress
 from sb3_arena.zoo.run_folder import RunFolder
@@ -29,23 +28,21 @@ _SECONDS_BEFORE_EVALUATING = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
-def episodes_to_evaluate(experiment: Experiment, options: Options) -> int:
-    return options.eval_episodes or (20 if has_cheap_slots(experiment.training_env()) else 5)
-
-
 class Supervisor(BaseCallback):
     """On most steps it only compares two counters."""
 
     def __init__(self, experiment: Experiment, run: RunFolder, options: Options) -> None:
         super().__init__()
         self.experiment, self.run, self.options, self.model = experiment, run, options, experiment.model
-        self.n_episodes = episodes_to_evaluate(experiment, options)
+        self.n_episodes = options.eval_episodes or experiment.usual_eval_episodes()
         self.eval_freq = options.eval_freq or max(experiment.config.n_timesteps // AUTOMATIC_EVALUATIONS, 1)
         self.eval_freq *= options.evaluates
         # A target has to be looked for at fixed steps, or the machine's speed would decide where the run ends.
         self.skips_evaluations = options.eval_freq is None and options.target_score is None
         self.history = self._read_history()
-        self.best_score = read_state(run.best_model).get("score", -math.inf) if run.best_model.exists() else -math.inf
+        self.best_score = -math.inf
+        with suppress(FileNotFoundError, ValueError):  # A damaged best model is as good as none.
+            self.best_score = read_state(run.best_model).get("score", -math.inf)
         self.reached_target = False
         self.signal: int | None = None
         self._evaluating = False
@@ -66,13 +63,10 @@ class Supervisor(BaseCallback):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Show progress, and turn Ctrl-C and SIGTERM into a stop at the next step."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
-            yield
+            with stop_signals_handled_by(self._on_signal):
+                yield
         finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
             self._on_training_end()
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -136,18 +130,18 @@ class Supervisor(BaseCallback):
         at_end = self.steps >= self.experiment.config.n_timesteps  # The final evaluation follows.
         if at_end or (self.skips_evaluations and start < self._evaluation_allowed):
             return
-        evaluation, target = self.evaluate("periodic evaluation"), self.options.target_score
+        evaluation, target = self.evaluate(final=False), self.options.target_score
         self._evaluation_allowed = start + (time.monotonic() - start) / TIME_SHARE
         if evaluation is not None and target is not None:
             self.reached_target = evaluation.mean >= target
 
-    def evaluate(self, purpose: str) -> Evaluation | None:
+    def evaluate(self, final: bool) -> Evaluation | None:
         """Play, record the result and keep the model if it is the best so far. None if a signal cut it short."""
         try:
             self._evaluating = True
             if self.signal is not None:
                 return None
-            evaluation = self.experiment.evaluate(self.n_episodes, derive_seed(self.options.seed, purpose))
+            evaluation = self.experiment.evaluate(self.n_episodes, self.experiment.evaluation_seed(final))
         except KeyboardInterrupt:
             self.signal = self.signal or signal.SIGINT
             return None
@@ -173,6 +167,7 @@ class Supervisor(BaseCallback):
             self.run.checkpoint,
             with_replay=True,
             env=get_env_state(self.experiment.training_env()),
+            fixed_settings=self.experiment.config.fixed_by_checkpoint(),
             reached_target=self.reached_target,
             logger_folder=self.logger.dir,
         )

@@ -23,14 +23,14 @@ from sb3_arena.common.files import atomic_write
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.zoo.agent import read_config
 from sb3_arena.zoo.agent_file import read_replay, read_state
-from sb3_arena.zoo.config import Config
+from sb3_arena.zoo.config import Config, read_section
 from sb3_arena.zoo.env_ids import UNITY_EDITOR
 from sb3_arena.zoo.env_state import is_complete, set_env_state
 from sb3_arena.zoo.evaluation import Evaluation
 from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.options import Options
-from sb3_arena.zoo.run_folder import RunFolder
-from sb3_arena.zoo.supervisor import Supervisor, episodes_to_evaluate
+from sb3_arena.zoo.run_folder import RunFolder, runs_under
+from sb3_arena.zoo.supervisor import Supervisor
 
 _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eval_env_kwargs", "vec_env"}
 
@@ -52,11 +52,13 @@ def train(config: Config, **flags: Any) -> Result:
         options = replace(options, seed=secrets.randbelow(2**31))
     if config.env_id == UNITY_EDITOR:  # There is only one Editor, so there can be no second env.
         options = replace(options, eval_freq=-1)
+    if options.trained_agent:
+        config = _continuing(config, Path(options.trained_agent))
     with _experiment(config, options) as experiment:
         if steps := _first_model(experiment, options).num_timesteps:
             experiment.config = config.overlay({"n_timesteps": steps + config.n_timesteps})
         if options.eval_env_kwargs and options.evaluates:  # A bad one should not wait for the first evaluation.
-            experiment.evaluation_env(episodes_to_evaluate(experiment, options))
+            experiment.evaluation_env(options.eval_episodes or experiment.usual_eval_episodes())
         run = RunFolder.create(options.log_folder, config.algo, config.env_id)
         with run.locked():
             return _train_in(run, experiment, options, {})
@@ -70,12 +72,16 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
         )
     run = RunFolder.open(Path(folder).parent if Path(folder).name == "checkpoint.zip" else folder)
     arguments = run.read_arguments()
-    if "format_version" not in arguments or (run.final_model.exists() and not run.checkpoint.exists()):
-        raise ValueError(f"{run.path} has no checkpoint. Start a new run from its model with -i {run.final_model}.")
+    # Without a checkpoint the run starts again, which would overwrite its log and its models.
+    if "format_version" not in arguments or (not run.checkpoint.exists() and any(run.path.glob("*.zip"))):
+        latest = max(run.path.glob("*.zip"), key=lambda path: path.stat().st_mtime, default=run.final_model)
+        raise ValueError(f"{run.path} has no checkpoint. Start a new run from its model with -i {latest}.")
     config = read_config(run)
     if n_timesteps is not None:
         config = config.overlay({"n_timesteps": n_timesteps})
     saved = {field.name: arguments[field.name] for field in fields(Options) if field.name in arguments}
+    if n_timesteps is not None and run.checkpoint.exists() and read_state(run.checkpoint).get("reached_target"):
+        saved["target_score"] = None  # It would stop the run again at once.
     options = _options({**saved, **flags})
     with run.locked(), _experiment(config, options) as experiment:
         if not run.checkpoint.exists():  # It was killed before its first one.
@@ -85,6 +91,7 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
         state = read_state(run.checkpoint)
         if "env" not in state:
             raise ValueError(f"{run.checkpoint} is a plain model, not a checkpoint. Start a new run from it with -i.")
+        _check_unedited(config, state, run)
         model = experiment.load(run.checkpoint, for_training=True, force_reset=not is_complete(state["env"]))
         read_replay(run.checkpoint, model)
         if n_timesteps is not None and n_timesteps < model.num_timesteps:
@@ -92,6 +99,25 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
         if n_timesteps is not None or "target_score" in flags:
             state["reached_target"] = False
         return _train_in(run, experiment, options, state)
+
+
+def _continuing(config: Config, model: Path) -> Config:
+    """The config that a run from this model really has, as far as the model's own run folder can tell."""
+    for run in runs_under(model if model.is_dir() else model.parent):
+        if run.path in (model, model.parent) and (arguments := run.read_arguments())["algo"] == config.algo:
+            return config.continuing(read_section(run.settings / "config.yml", config.algo, arguments["env"])[1] or {})
+    return config
+
+
+def _check_unedited(config: Config, state: dict[str, Any], run: RunFolder) -> None:
+    now = config.fixed_by_checkpoint()
+    before = state.get("fixed_settings", now)
+    for key in before | now:
+        if before.get(key) != now.get(key):
+            raise ValueError(
+                f"{key} was {before.get(key, 'not set')} when this run was trained, and a resumed run keeps it. "
+                f"Undo the change in {run.settings / 'config.yml'}, or start a new run with -i {run.checkpoint}."
+            )
 
 
 def _options(flags: dict[str, Any]) -> Options:
@@ -146,6 +172,8 @@ def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: d
     monitor.write_to(run.path)
     if state:
         set_env_state(env, state["env"])
+    if options.trained_agent:
+        monitor.first_step = model.num_timesteps - monitor.n_steps * env.num_envs
     supervisor = Supervisor(experiment, run, options)
     supervisor.reached_target = state.get("reached_target", False)
     resume_command = f"sb3-arena train --resume {shlex.quote(str(run.path))}"
@@ -161,7 +189,7 @@ def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: d
             supervisor.save_checkpoint()
             if supervisor.signal is None:
                 _save_final(run, supervisor, options)
-                evaluation = supervisor.evaluate("final evaluation") if options.evaluates else None
+                evaluation = supervisor.evaluate(final=True) if options.evaluates else None
         except OSError as error:
             raise OSError(f"{error}. What was saved before is whole. Carry on with: {resume_command}") from error
 

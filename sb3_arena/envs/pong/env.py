@@ -34,6 +34,7 @@ class BatchedPong(BatchedEnv):
 
     state_names = ("frames", "last_moves")
     render_fps = 60 // FRAMES_PER_STEP
+    has_cheap_slots = False  # Each is a whole emulator.
 
     def __init__(
         self,
