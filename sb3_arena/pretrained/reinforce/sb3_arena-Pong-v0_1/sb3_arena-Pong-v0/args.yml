@@ -1,7 +1,7 @@
 format_version: 1
 algo: reinforce
 env: sb3_arena/Pong-v0
-seed: 1004
+seed: 1006
 log_folder: sb3_arena/pretrained
 trained_agent: null
 gym_packages: []
