@@ -215,6 +215,13 @@ def test_a_run_from_a_model_records_what_the_model_keeps(cli):
     assert steps[0] > 1000 and steps[-1] <= 2000
 
 
+def test_a_run_can_start_from_a_model_outside_any_run_folder(cli):
+    cli(f"{CEM_RUN} -n 500 --eval-freq -1 -params n_envs:2")
+    find_run("logs").final_model.rename("agent.zip")
+    cli(f"{CEM_RUN} -n 500 --eval-freq -1 -params n_envs:2 -i agent.zip")
+    assert load_agent(find_run("logs").path).model.num_timesteps == 1000
+
+
 def test_a_model_that_does_not_fit_the_run_gets_one_line(cli):
     cli(f"{CEM_RUN} -n 500 --eval-freq -1 -params frame_stack:2 n_envs:2")
     error = cli(f"{CEM_RUN} -i {RUN}", 1).err

@@ -7,7 +7,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from sb3_arena.zoo.env_state import is_complete, set_env_state
 from sb3_arena.zoo.evaluation import Evaluation
 from sb3_arena.zoo.experiment import Experiment
 from sb3_arena.zoo.options import Options
-from sb3_arena.zoo.run_folder import RunFolder, runs_under
+from sb3_arena.zoo.run_folder import RunFolder
 from sb3_arena.zoo.supervisor import Supervisor
 
 _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eval_env_kwargs", "vec_env"}
@@ -103,9 +103,11 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
 
 def _continuing(config: Config, model: Path) -> Config:
     """The config that a run from this model really has, as far as the model's own run folder can tell."""
-    for run in runs_under(model if model.is_dir() else model.parent):
-        if run.path in (model, model.parent) and (arguments := run.read_arguments())["algo"] == config.algo:
-            return config.continuing(read_section(run.settings / "config.yml", config.algo, arguments["env"])[1] or {})
+    with suppress(ValueError, OSError):  # The model lies in no run folder, or in one whose config no longer holds.
+        run = RunFolder.open(model if model.is_dir() else model.parent)
+        if (arguments := run.read_arguments())["algo"] == config.algo:
+            _, values = read_section(run.settings / "config.yml", config.algo, arguments["env"])
+            return config.continuing(values) if values else config
     return config
 
 
