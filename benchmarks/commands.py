@@ -1,8 +1,5 @@
 """The commands beside rl_zoo3's and SB3's nearest equivalents."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
@@ -13,7 +10,7 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.harness import FIRST_SEED, seconds, table, verdict
+from benchmarks.harness import FIRST_SEED, process_seconds, seconds, table, verdict
 from sb3_arena.zoo import Config, Experiment, load_agent, load_config, train
 from sb3_arena.zoo.agent_file import read_replay, write_agent
 
@@ -21,9 +18,7 @@ Row = tuple[str, float, str, float]
 
 
 def command(words: str, repeats: int = 1) -> float:
-    call = [sys.executable, "-m", *words.split()]
-    environment = {**os.environ, "MPLBACKEND": "agg"}
-    return seconds(lambda: subprocess.run(call, check=True, capture_output=True, env=environment), repeats)
+    return process_seconds(["-m", *words.split()], repeats, MPLBACKEND="agg")
 
 
 def training() -> list[Row]:

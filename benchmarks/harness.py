@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import platform
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -32,6 +34,12 @@ def seconds(action: Callable[[], object], repeats: int = 3) -> float:
         action()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
+
+
+def process_seconds(arguments: Sequence[str], repeats: int, **variables: str) -> float:
+    """The time of a new Python process with these arguments and further environment variables."""
+    call, environment = [sys.executable, *arguments], {**os.environ, **variables}
+    return seconds(lambda: subprocess.run(call, check=True, capture_output=True, env=environment), repeats)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

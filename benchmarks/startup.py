@@ -1,13 +1,10 @@
 """Whole scripts in a new process: imports, compiling or loading compiled code, and the first calls."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import FIRST_SEED, ROOT, seconds, table
+from benchmarks.harness import FIRST_SEED, ROOT, process_seconds, table
 
 _PONG = "make_vec_env('sb3_arena/Pong-v0', 4)"
 # Ours, the peer's package and class, the env, and further arguments for each of the two.
@@ -33,8 +30,7 @@ def _script(package: str, name: str, env: str, arguments: str) -> str:
 
 
 def _run(code: str, repeats: int, **variables: str) -> float:
-    call, environment = [sys.executable, "-P", "-c", code], {**os.environ, **variables}
-    return seconds(lambda: subprocess.run(call, check=True, capture_output=True, env=environment), repeats)
+    return process_seconds(["-P", "-c", code], repeats, **variables)
 
 
 def _read_only_copy(folder: Path) -> str:

@@ -107,7 +107,8 @@ class Experiment:
         load = partial(self.config.algorithm.load, path, env, self.device, force_reset=force_reset)
         with _explained(f"Cannot load {path} as {self.config.algo} with this env and config", KeyError, RuntimeError):
             if self.is_own:
-                self.model = self._load_own(partial(load, **changes, **({"seed": self.seed} if update else {})))
+                changes.update({"seed": self.seed} if update else {})
+                self.model = self._load_own(partial(load, **changes))
             else:
                 if env is None:  # Playing needs no replay buffer.
                     changes = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
