@@ -12,6 +12,7 @@ BENCHMARKS = [
     "reinforce.solving",
     "reinforce.decay",
     "pong.recipe",
+    "pong.memory",
     "pong.variants",
     "pong.decay",
     "tennis.solving",

@@ -51,12 +51,7 @@ def noise(observation_space: spaces.Space = VECTOR, n_envs: int = 1, **kwargs: A
 def build(algorithm: Any, env: Any, net_arch: list[int] = USUAL_NET) -> Any:
     settings: dict[Any, dict[str, Any]] = {
         ARS: {"n_delta": 8 if env.num_envs < 32 else 1},
-        # REINFORCE uses each step at least as often.
-        PPO: {
-            "n_epochs": 14,
-            "n_steps": max(2048 // env.num_envs // 16 * 16, 8),
-            "batch_size": max(64, 2 * env.num_envs),
-        },
+        PPO: {"n_steps": max(2048 // env.num_envs // 16 * 16, 8), "batch_size": max(64, 2 * env.num_envs)},
         # These two make the same updates.
         MADDPG: {"opening_updates": 0, "policy_delay": 1},
         DDPG: {"learning_starts": 300, "batch_size": 96, "train_freq": 8, "gradient_steps": env.num_envs},
@@ -65,7 +60,7 @@ def build(algorithm: Any, env: Any, net_arch: list[int] = USUAL_NET) -> Any:
     return algorithm(
         policy,
         env,
-        policy_kwargs={"net_arch": net_arch, "activation_fn": nn.ReLU if algorithm in (MADDPG, DDPG) else nn.Tanh},
+        policy_kwargs={"net_arch": net_arch, "activation_fn": nn.Tanh if algorithm in (REINFORCE, PPO) else nn.ReLU},
         seed=FIRST_SEED,
         **settings.get(algorithm, {}),
     )
@@ -165,7 +160,7 @@ def sweep() -> str:
             trained(algorithm, USUAL_NET)
         for job in JOBS:
             for algorithm in job.algorithms:
-                # ARS takes no Dict.
+                # ARS takes no Dict. In that row alone the two sides' activations differ.
                 peer = PPO if job.time is on_dict else PEERS[algorithm]
                 (small, their_small), (large, their_large) = (
                     (job.time(algorithm, size), job.time(peer, size)) for size in job.sizes
@@ -188,10 +183,11 @@ def sweep() -> str:
     header = "Job: sizes", "Ours, peer", "Small", "Peer / ours", "Large", "Peer / ours", "Time for work"
     return f"""## Everyday jobs, small and large
 
-Both sides have both cores and the same network, with two layers of 64 unless the row says otherwise. The env is a few lines
+Both sides have both cores and the same network, with the peer's default activation and, unless the row says otherwise, two
+layers of 64. The env is a few lines
 of Python with 24 inputs, 2 actions and episodes of about 50 steps. "Step" is one env step of `learn`, from a single run; the
-other rows are medians of 3 or 7. PPO makes 14 passes over its steps, in batches that grow with the slots; REINFORCE makes
-as many, or more where it fills up small batches. DDPG and MADDPG make the same updates. ARS runs one candidate in all its slots, and CEM
+other rows are medians of 3 or 7. PPO makes its usual 10 passes over its steps, in batches that grow with the slots; REINFORCE
+makes 14, or more where it fills up small batches. DDPG and MADDPG make the same updates. ARS runs one candidate in all its slots, and CEM
 another in each. Our `save` waits for the disk and holds CEM's search and REINFORCE's episodes; the peers' does neither.
 
 {table(header, rows)}

@@ -137,6 +137,26 @@ score that the last {POINTS_WINDOW} points of training play amount to.
 """
 
 
+def _megabytes(n_steps: int) -> list[float]:
+    record = _Record()
+    REINFORCE("PongPolicy", make_vec_env(PONG, RECIPE.n_envs), seed=SEEDS[0]).learn(n_steps, record)
+    return record.megabytes
+
+
+def memory() -> str:
+    n_parts = 4
+    (megabytes,) = in_processes(_megabytes, [(n_parts * RECIPE.n_timesteps,)])
+    peaks = [f"{part.max():.0f}" for part in np.array_split(megabytes, n_parts)]
+    steps = [f"{(part + 1) * RECIPE.n_timesteps:,}" for part in range(n_parts)]
+    return f"""## Pong: memory over a long run
+
+One run of {n_parts} times the recipe's length, all processes together. The store holds a fixed number of rallies, so it follows
+their length. The target is to stay flat and under 1,500 MB.
+
+{table(("Up to step", *steps), [("Most MB in that stretch", *peaks)])}
+"""
+
+
 def _train_ppo(seed: int, seconds: float) -> tuple[float, int]:
     record, env = _Record(seconds), make_vec_env(PONG, 8)
     settings: dict[str, Any] = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01, "clip_range": 0.1}
