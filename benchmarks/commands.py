@@ -12,7 +12,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.harness import FIRST_SEED, process_seconds, seconds, table, verdict
 from sb3_arena.zoo import Config, Experiment, load_agent, load_config, train
-from sb3_arena.zoo.agent_file import read_replay, write_agent
+from sb3_arena.zoo.runs.agent_file import read_replay, write_agent
 
 Row = tuple[str, float, str, float]
 

@@ -16,7 +16,7 @@ from benchmarks.harness import IMAGES, in_processes, ratio_interval, seeds, tabl
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.envs.pong.emulators import Emulators
 from sb3_arena.zoo import load_config
-from sb3_arena.zoo.evaluation import evaluate
+from sb3_arena.zoo.runs.evaluation import evaluate
 
 PONG = "sb3_arena/Pong-v0"
 RECIPE = load_config("reinforce", PONG)

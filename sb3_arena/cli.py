@@ -14,7 +14,7 @@ from sb3_arena import __version__
 from sb3_arena.common.checks import unknown_name
 from sb3_arena.tuning import command as tuning
 from sb3_arena.zoo import commands
-from sb3_arena.zoo.algorithms import ALGORITHMS
+from sb3_arena.zoo.configs.algorithms import ALGORITHMS
 
 
 class _Parser(argparse.ArgumentParser):

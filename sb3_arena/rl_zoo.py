@@ -13,9 +13,9 @@ from sb3_arena.common.checks import check_choice
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs.make import make_vec_env
-from sb3_arena.zoo.algorithms import OWN_ALGORITHMS, algorithm_class
-from sb3_arena.zoo.classes import import_extra
-from sb3_arena.zoo.config import Config, load_config
+from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS, algorithm_class
+from sb3_arena.zoo.configs.classes import import_extra
+from sb3_arena.zoo.configs.config import Config, load_config
 
 SCRIPTS = {
     "train": "train",

@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.zoo import Config, Experiment, evaluate, load_agent, train
-from sb3_arena.zoo.curves import read_episodes
-from sb3_arena.zoo.evaluation import seeded_play
-from sb3_arena.zoo.run_folder import RunFolder, find_run
+from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.runs.evaluation import seeded_play
+from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
 from tests.zoo_helpers import weights
 
 pytest_plugins = ["tests.zoo_helpers"]

@@ -10,10 +10,10 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 
 from sb3_arena.zoo import Config, load_config
-from sb3_arena.zoo.algorithms import config_file
-from sb3_arena.zoo.env_ids import folder_name
-from sb3_arena.zoo.expressions import expand, parse_pairs
-from sb3_arena.zoo.yaml_file import parse_yaml, read_yaml, write_yaml
+from sb3_arena.zoo.configs.algorithms import config_file
+from sb3_arena.zoo.configs.env_ids import folder_name
+from sb3_arena.zoo.configs.expressions import expand, parse_pairs
+from sb3_arena.zoo.configs.yaml_file import parse_yaml, read_yaml, write_yaml
 
 CLEAN = """\
 CartPole-v1:

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_arena.zoo import Config, load_agent, progress, run_folder, train
-from sb3_arena.zoo.curves import Curve, group_seeds, mean_and_interval, read_episodes, smooth
-from sb3_arena.zoo.export import actor_state_dicts, export_onnx
-from sb3_arena.zoo.plot import plot
-from sb3_arena.zoo.run_folder import runs_under
+from sb3_arena.zoo import Config, load_agent, train
+from sb3_arena.zoo.results.curves import Curve, group_seeds, mean_and_interval, read_episodes, smooth
+from sb3_arena.zoo.results.export import actor_state_dicts, export_onnx
+from sb3_arena.zoo.results.plot import plot
+from sb3_arena.zoo.runs import progress, run_folder
+from sb3_arena.zoo.runs.run_folder import runs_under
 
 pytest_plugins = ["tests.zoo_helpers"]
 pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usefixtures("in_empty_folder")]

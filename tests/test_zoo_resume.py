@@ -10,8 +10,8 @@ import pytest
 import torch as th
 
 from sb3_arena.zoo import Config, load_agent, resume, train
-from sb3_arena.zoo.curves import read_episodes
-from sb3_arena.zoo.run_folder import RunFolder
+from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.runs.run_folder import RunFolder
 from tests.zoo_helpers import SignalAt, weights
 
 pytest_plugins = ["tests.zoo_helpers"]

@@ -215,6 +215,10 @@ class ArenaAlgorithm(BaseAlgorithm):
         check_weights(self)
         write_archive(path, self.kind, entries, self.get_parameters())
 
+    @staticmethod
+    def _upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
+        """Turn what a file of format 1 holds into today's form, in place."""
+
     @classmethod
     def load(
         cls,
@@ -240,6 +244,8 @@ class ArenaAlgorithm(BaseAlgorithm):
         if print_system_info:
             get_system_info()
         entries, state_dicts = read_archive(path, cls.kind, {**(custom_objects or {}), **kwargs}, allow_pickle)
+        if entries.pop("format_version") == 1:
+            cls._upgrade_format_1(entries, state_dicts)
         entries.update(kwargs)
         state = {name: entries.pop(name) for name in (*_PROGRESS, *cls.state_names) if name in entries}
 

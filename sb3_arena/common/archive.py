@@ -21,7 +21,7 @@ import torch as th
 from sb3_arena.common.encoding import NeedsPickleError, decode, encode
 from sb3_arena.common.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_JSON_BYTES = 256 * 2**20
 _ARRAYS = "pytorch_variables"
 _DAMAGE = (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, LookupError, TypeError, RuntimeError, UnicodeError)
@@ -58,7 +58,10 @@ def write_archive(
 def read_archive(
     source: Source, kind: str, replacements: Mapping[str, Any] | None = None, allow_pickle: bool = False
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the entries and state dicts. An entry named in `replacements` is taken from there, and never decoded."""
+    """Return the entries, with `format_version` among them, and the state dicts.
+
+    An entry named in `replacements` is taken from there, and never decoded.
+    """
     if isinstance(source, str | os.PathLike) and (zip_path(source).is_file() or not Path(source).is_file()):
         source = zip_path(source)
     label = str(source) if isinstance(source, str | os.PathLike) else "The file"
@@ -76,7 +79,7 @@ def read_archive(
                 if member.endswith(".pth")
             }
         arrays = state_dicts.pop(_ARRAYS)
-        entries = {}
+        entries = {"format_version": data["format_version"]}
         for name, value in data["entries"].items():
             entries[name] = replacements[name] if name in replacements else decode(value, arrays, allow_pickle)
     except NeedsPickleError:

@@ -42,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int
 
 def run(args: argparse.Namespace) -> int:
     from sb3_arena.tuning.study import open_study
-    from sb3_arena.zoo.expressions import parse_pairs
+    from sb3_arena.zoo.configs.expressions import parse_pairs
 
     settings = {key: value for key, value in vars(args).items() if key not in ("command", "run_command", "traceback")}
     algo, env_id, trial_id = (settings.pop(key, None) for key in ("algo", "env", "trial_id"))

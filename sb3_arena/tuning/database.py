@@ -11,7 +11,7 @@ import sqlalchemy
 from filelock import FileLock
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from sb3_arena.zoo.classes import import_extra
+from sb3_arena.zoo.configs.classes import import_extra
 
 _FORMS = "a .db file, sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE"
 _SETUP_LOCK = 0x5B3A

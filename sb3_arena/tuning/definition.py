@@ -10,7 +10,7 @@ from typing import Any
 import optuna
 
 from sb3_arena.tuning.objective import Objective
-from sb3_arena.zoo.yaml_file import write_yaml
+from sb3_arena.zoo.configs.yaml_file import write_yaml
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "sb3_arena"

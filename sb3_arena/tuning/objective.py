@@ -12,10 +12,10 @@ from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count, check_number
 from sb3_arena.tuning.scoring import Scoring, TrialRunner
 from sb3_arena.tuning.space import Space, SpaceSource, load_space, look_up
-from sb3_arena.zoo.algorithms import OWN_ALGORITHMS
-from sb3_arena.zoo.config import Config, env_changes, load_config
-from sb3_arena.zoo.evaluation import evaluate
-from sb3_arena.zoo.experiment import Experiment
+from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS
+from sb3_arena.zoo.configs.config import Config, env_changes, load_config
+from sb3_arena.zoo.runs.evaluation import evaluate
+from sb3_arena.zoo.runs.experiment import Experiment
 
 #: The search, the choice among its best and the winner's figure each have this many seeds to themselves.
 SEEDS_PER_STAGE = 500

@@ -21,9 +21,9 @@ from sb3_arena.common.files import atomic_write
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.plots import draw_plots
 from sb3_arena.tuning.scoring import Outcome, Run, Scoring
-from sb3_arena.zoo.config import Config
-from sb3_arena.zoo.curves import interval_margin
-from sb3_arena.zoo.yaml_file import write_yaml
+from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.configs.yaml_file import write_yaml
+from sb3_arena.zoo.results.curves import interval_margin
 
 N_SHOWN = 10
 

@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 from sb3_arena.common.checks import check_choice, check_count, check_number
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.tuning.options import OBJECTIVES
-from sb3_arena.zoo.config import Config
-from sb3_arena.zoo.experiment import Experiment
+from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.runs.experiment import Experiment
 
 
 @dataclass(frozen=True)

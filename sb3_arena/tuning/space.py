@@ -13,11 +13,11 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from sb3_arena.common.checks import check_choice, check_flag, check_number, unknown_name
-from sb3_arena.zoo.algorithms import OWN_ALGORITHMS
-from sb3_arena.zoo.arguments import LINEAR_PREFIX
-from sb3_arena.zoo.config import Config
-from sb3_arena.zoo.env_ids import section_names
-from sb3_arena.zoo.yaml_file import parse_number, read_yaml
+from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS
+from sb3_arena.zoo.configs.arguments import LINEAR_PREFIX
+from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.configs.env_ids import section_names
+from sb3_arena.zoo.configs.yaml_file import parse_number, read_yaml
 
 MAX_CHOICES = 200
 _RANGE_KEYS = ("low", "high", "log", "step", "times")

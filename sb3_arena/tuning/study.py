@@ -24,8 +24,8 @@ from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_r
 from sb3_arena.tuning.scoring import Outcome, Scoring
 from sb3_arena.tuning.search import Search, ranked
 from sb3_arena.tuning.workers import Workers, usable_cores
-from sb3_arena.zoo.classes import import_packages
-from sb3_arena.zoo.env_ids import folder_name
+from sb3_arena.zoo.configs.classes import import_packages
+from sb3_arena.zoo.configs.env_ids import folder_name
 
 FRESH_SEEDS_SUFFIX = " on fresh seeds"
 _SECONDS_BETWEEN_LOOKS = 0.5

@@ -20,9 +20,9 @@ from threadpoolctl import threadpool_limits
 
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.scoring import Outcome, Scoring, TrialRunner
-from sb3_arena.zoo.classes import import_packages
-from sb3_arena.zoo.config import Config
-from sb3_arena.zoo.env_ids import env_spec
+from sb3_arena.zoo.configs.classes import import_packages
+from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.configs.env_ids import env_spec
 
 _SECONDS_TO_EXIT = 5
 

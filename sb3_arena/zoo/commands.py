@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from sb3_arena import zoo
 
 if TYPE_CHECKING:
-    from sb3_arena.zoo.config import Config
-    from sb3_arena.zoo.experiment import Experiment
+    from sb3_arena.zoo.configs.config import Config
+    from sb3_arena.zoo.runs.experiment import Experiment
 
 EXPORT_FILES = {"onnx": "policy.onnx", "pth": "checkpoint_actor.pth"}
 _CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_timesteps")
@@ -19,9 +19,9 @@ _CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_tim
 
 def config_from(args: Namespace) -> "Config":
     """The checked config that ``cli.add_config_flags`` describes."""
-    from sb3_arena.zoo.algorithms import check_algorithm
-    from sb3_arena.zoo.classes import import_packages
-    from sb3_arena.zoo.expressions import parse_pairs
+    from sb3_arena.zoo.configs.algorithms import check_algorithm
+    from sb3_arena.zoo.configs.classes import import_packages
+    from sb3_arena.zoo.configs.expressions import parse_pairs
 
     algo, env_id, conf_file, hyperparams, env_kwargs, n_timesteps = (getattr(args, key, None) for key in _CONFIG_FLAGS)
     if not algo or not env_id:
@@ -35,8 +35,8 @@ def config_from(args: Namespace) -> "Config":
 
 
 def train(args: Namespace) -> int:
-    from sb3_arena.zoo.expressions import parse_pairs
-    from sb3_arena.zoo.options import Options
+    from sb3_arena.zoo.configs.expressions import parse_pairs
+    from sb3_arena.zoo.runs.options import Options
 
     flags = {key: value for key, value in vars(args).items() if key in Options.__dataclass_fields__}
     if "eval_env_kwargs" in flags:
@@ -54,9 +54,9 @@ def train(args: Namespace) -> int:
 
 def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
     """The model file that the flags pick, and its experiment."""
-    from sb3_arena.zoo.classes import import_packages
-    from sb3_arena.zoo.expressions import parse_pairs
-    from sb3_arena.zoo.run_folder import PRETRAINED, RunFolder, find_run
+    from sb3_arena.zoo.configs.classes import import_packages
+    from sb3_arena.zoo.configs.expressions import parse_pairs
+    from sb3_arena.zoo.runs.run_folder import PRETRAINED, RunFolder, find_run
 
     if args.run and args.pretrained:
         raise ValueError("Give either a run or --pretrained. Pick a pretrained agent with --env.")
@@ -98,7 +98,7 @@ def evaluate(args: Namespace) -> None:
 
 
 def enjoy(args: Namespace) -> None:
-    from sb3_arena.zoo.enjoy import enjoy
+    from sb3_arena.zoo.results.enjoy import enjoy
 
     if args.output:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or envs that draw with pygame look for a screen.
@@ -110,15 +110,15 @@ def enjoy(args: Namespace) -> None:
 
 
 def plot(args: Namespace) -> None:
-    from sb3_arena.zoo.plot import plot
-    from sb3_arena.zoo.run_folder import select_runs
+    from sb3_arena.zoo.results.plot import plot
+    from sb3_arena.zoo.runs.run_folder import select_runs
 
     runs = select_runs([*args.folders, *args.exp_folder] or ["logs"], args.algo or [], args.env or [])
     plot(runs, args.output, args.x_axis, args.y_axis, args.window, args.each)
 
 
 def export(args: Namespace) -> None:
-    from sb3_arena.zoo.export import export_actors, export_onnx
+    from sb3_arena.zoo.results.export import export_actors, export_onnx
 
     suffix = Path(args.output or "").suffix.lower().removeprefix(".")
     suffix = "pth" if suffix == "pt" else suffix

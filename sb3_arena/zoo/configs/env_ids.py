@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from sb3_arena.zoo.classes import import_module
+from sb3_arena.zoo.configs.classes import import_module
 
 if TYPE_CHECKING:
     from gymnasium.envs.registration import EnvSpec

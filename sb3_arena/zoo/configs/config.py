@@ -13,12 +13,12 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_arena.common.checks import check_choice, check_count, check_number, unknown_name
-from sb3_arena.zoo.algorithms import OWN_ALGORITHMS, algorithm_class, config_file
-from sb3_arena.zoo.arguments import LINEAR_PREFIX, Signature, check_arguments, convert, realise, signature_of
-from sb3_arena.zoo.classes import resolve_class
-from sb3_arena.zoo.env_ids import env_spec, full_id, is_unity, section_names
-from sb3_arena.zoo.expressions import expand
-from sb3_arena.zoo.yaml_file import read_yaml
+from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS, algorithm_class, config_file
+from sb3_arena.zoo.configs.arguments import LINEAR_PREFIX, Signature, check_arguments, convert, realise, signature_of
+from sb3_arena.zoo.configs.classes import resolve_class
+from sb3_arena.zoo.configs.env_ids import env_spec, full_id, is_unity, section_names
+from sb3_arena.zoo.configs.expressions import expand
+from sb3_arena.zoo.configs.yaml_file import read_yaml
 
 DEFAULT_TIMESTEPS = 100_000
 NOISE_TYPES = ("normal", "ornstein-uhlenbeck")

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sb3_arena.zoo.classes import import_packages
-from sb3_arena.zoo.config import Config, load_config
-from sb3_arena.zoo.env_ids import ADAPTERS, folder_name, full_id, is_unity
-from sb3_arena.zoo.experiment import Experiment
-from sb3_arena.zoo.run_folder import RunFolder
+from sb3_arena.zoo.configs.classes import import_packages
+from sb3_arena.zoo.configs.config import Config, load_config
+from sb3_arena.zoo.configs.env_ids import ADAPTERS, folder_name, full_id, is_unity
+from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.run_folder import RunFolder
 
 
 def _env_to_play(env_id: str | None, arguments: dict[str, Any]) -> tuple[str, bool]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_arena.zoo.run_folder import RunFolder
-from sb3_arena.zoo.yaml_file import read_yaml
+from sb3_arena.zoo.configs.yaml_file import read_yaml
+from sb3_arena.zoo.runs.run_folder import RunFolder
 
 N_POINTS = 500
 # Student's t for a 95% interval, by degrees of freedom.

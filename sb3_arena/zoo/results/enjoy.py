@@ -14,10 +14,10 @@ import numpy as np
 
 from sb3_arena.common.checks import check_count, check_number
 from sb3_arena.common.files import atomic_write
-from sb3_arena.zoo.classes import import_extra
-from sb3_arena.zoo.env_ids import plays_deterministically
-from sb3_arena.zoo.evaluation import MAX_EPISODE_STEPS, play, seeded_play
-from sb3_arena.zoo.experiment import Experiment
+from sb3_arena.zoo.configs.classes import import_extra
+from sb3_arena.zoo.configs.env_ids import plays_deterministically
+from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, play, seeded_play
+from sb3_arena.zoo.runs.experiment import Experiment
 
 #: Pillow keeps a whole GIF in memory.
 MAX_GIF_FRAMES = 3000

@@ -34,11 +34,11 @@ from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs.batched import BatchedEnv
 from sb3_arena.envs.make import make_vec_env
-from sb3_arena.zoo.agent_file import read_state
-from sb3_arena.zoo.config import Config, env_changes
-from sb3_arena.zoo.env_ids import is_unity, plays_deterministically
-from sb3_arena.zoo.env_state import Statistics, get_statistics, set_statistics
-from sb3_arena.zoo.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
+from sb3_arena.zoo.configs.config import Config, env_changes
+from sb3_arena.zoo.configs.env_ids import is_unity, plays_deterministically
+from sb3_arena.zoo.runs.agent_file import read_state
+from sb3_arena.zoo.runs.env_state import Statistics, get_statistics, set_statistics
+from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
 
 MAX_EVALUATION_SLOTS = 1024
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from sb3_arena.common.checks import check_choice, check_count
 from sb3_arena.common.files import atomic_write
-from sb3_arena.zoo.classes import import_extra
-from sb3_arena.zoo.curves import Curve, group_seeds, mean_and_interval, read_curve
-from sb3_arena.zoo.run_folder import RunFolder
+from sb3_arena.zoo.configs.classes import import_extra
+from sb3_arena.zoo.results.curves import Curve, group_seeds, mean_and_interval, read_curve
+from sb3_arena.zoo.runs.run_folder import RunFolder
 
 X_LABELS = {"steps": "Timesteps", "episodes": "Episodes", "time": "Seconds"}
 Y_LABELS = {"reward": "Training score", "length": "Episode length", "eval": "Evaluation score"}

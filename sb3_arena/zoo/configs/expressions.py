@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from sb3_arena.zoo.classes import CLASS_KEYS
-from sb3_arena.zoo.yaml_file import MAX_DEPTH, parse_yaml
+from sb3_arena.zoo.configs.classes import CLASS_KEYS
+from sb3_arena.zoo.configs.yaml_file import MAX_DEPTH, parse_yaml
 
 MAX_CHARACTERS = 10_000
 

@@ -17,7 +17,7 @@ ALGORITHMS = {
     **{name: f"sb3_arena.{name.upper()}" for name in OWN_ALGORITHMS},
     **{name: f"stable_baselines3.{name.upper()}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
     **{name: f"sb3_contrib.{class_name}" for name, class_name in _CONTRIB.items()},
-    "ars": "sb3_arena.zoo.ars.ARS",
+    "ars": "sb3_arena.zoo.configs.ars.ARS",
 }
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from sb3_arena.common.checks import unknown_name
 from sb3_arena.common.files import atomic_write
-from sb3_arena.zoo.env_ids import folder_name
-from sb3_arena.zoo.yaml_file import read_yaml, write_yaml
+from sb3_arena.zoo.configs.env_ids import folder_name
+from sb3_arena.zoo.configs.yaml_file import read_yaml, write_yaml
 
 FORMAT_VERSION = 1
-PRETRAINED = Path(__file__).parent.parent / "pretrained"
+PRETRAINED = Path(__file__).parents[2] / "pretrained"
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,16 @@ from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 from sb3_arena.common.checks import check_choice
 from sb3_arena.common.files import atomic_write
 from sb3_arena.common.monitor import EpisodeMonitor
-from sb3_arena.zoo.agent import read_config
-from sb3_arena.zoo.agent_file import read_replay, read_state
-from sb3_arena.zoo.config import Config, read_section
-from sb3_arena.zoo.env_ids import UNITY_EDITOR
-from sb3_arena.zoo.env_state import is_complete, set_env_state
-from sb3_arena.zoo.evaluation import Evaluation
-from sb3_arena.zoo.experiment import Experiment
-from sb3_arena.zoo.options import Options
-from sb3_arena.zoo.run_folder import RunFolder
-from sb3_arena.zoo.supervisor import Supervisor
+from sb3_arena.zoo.configs.config import Config, read_section
+from sb3_arena.zoo.configs.env_ids import UNITY_EDITOR
+from sb3_arena.zoo.runs.agent import read_config
+from sb3_arena.zoo.runs.agent_file import read_replay, read_state
+from sb3_arena.zoo.runs.env_state import is_complete, set_env_state
+from sb3_arena.zoo.runs.evaluation import Evaluation
+from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.options import Options
+from sb3_arena.zoo.runs.run_folder import RunFolder
+from sb3_arena.zoo.runs.supervisor import Supervisor
 
 _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eval_env_kwargs", "vec_env"}
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from sb3_arena.common.checks import unknown_name
-from sb3_arena.zoo.classes import CLASS_KEYS, resolve_class
-from sb3_arena.zoo.yaml_file import parse_number
+from sb3_arena.zoo.configs.classes import CLASS_KEYS, resolve_class
+from sb3_arena.zoo.configs.yaml_file import parse_number
 
 LINEAR_PREFIX = "lin_"
 

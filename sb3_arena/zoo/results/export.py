@@ -17,9 +17,9 @@ from sb3_arena.common.normalizer import CLIP, MEAN, SCALE
 from sb3_arena.common.policies import DensePolicy
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
-from sb3_arena.zoo.classes import import_extra
-from sb3_arena.zoo.evaluation import seeded_play
-from sb3_arena.zoo.experiment import Experiment
+from sb3_arena.zoo.configs.classes import import_extra
+from sb3_arena.zoo.runs.evaluation import seeded_play
+from sb3_arena.zoo.runs.experiment import Experiment
 
 # Rounding is usually near 1e-6. A graph that is really wrong is off by far more than this.
 _MOST_ROUNDING = 1e-3

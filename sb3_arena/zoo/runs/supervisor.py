@@ -13,13 +13,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_arena.common.files import atomic_write
 from sb3_arena.common.signals import stop_signals_handled_by
-from sb3_arena.zoo.agent_file import read_state, write_agent
-from sb3_arena.zoo.env_state import get_env_state
-from sb3_arena.zoo.evaluation import Evaluation
-from sb3_arena.zoo.experiment import Experiment
-from sb3_arena.zoo.options import Options
-from sb3_arena.zoo.progress import Progress
-from sb3_arena.zoo.run_folder import RunFolder
+from sb3_arena.zoo.runs.agent_file import read_state, write_agent
+from sb3_arena.zoo.runs.env_state import get_env_state
+from sb3_arena.zoo.runs.evaluation import Evaluation
+from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.options import Options
+from sb3_arena.zoo.runs.progress import Progress
+from sb3_arena.zoo.runs.run_folder import RunFolder
 
 #: Left to themselves, evaluations take about this share of a run's time, and so do checkpoints.
 TIME_SHARE = 0.05

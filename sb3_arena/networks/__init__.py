@@ -1,0 +1,1 @@
+"""The networks and their optimiser: every trick for speed, behind the interfaces of torch."""

@@ -1,0 +1,1 @@
+"""Symmetries of a game: checking them, and learning from mirror images."""
