@@ -11,7 +11,14 @@ if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
 OWN_ALGORITHMS = ("cem", "reinforce", "maddpg")
-_CONTRIB = {"crossq": "CrossQ", "ppo_lstm": "RecurrentPPO", "qrdqn": "QRDQN", "tqc": "TQC", "trpo": "TRPO"}
+_CONTRIB = {
+    "crossq": "CrossQ",
+    "ppo_lstm": "RecurrentPPO",
+    "ppo_mask": "MaskablePPO",
+    "qrdqn": "QRDQN",
+    "tqc": "TQC",
+    "trpo": "TRPO",
+}
 
 ALGORITHMS = {
     **{name: f"sb3_arena.{name.upper()}" for name in OWN_ALGORITHMS},

@@ -2,13 +2,14 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
+from stable_baselines3.common.callbacks import StopTrainingOnNoModelImprovement, StopTrainingOnRewardThreshold
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -38,6 +39,7 @@ _ZOO_KEYS: dict[str, Any] = {
     "callback": str | dict | list | None,
 }
 _NOISE_KEYS: dict[str, Any] = {"noise_type": str | None, "noise_std": float}
+_AFTER_EVALUATION = (StopTrainingOnNoModelImprovement, StopTrainingOnRewardThreshold)
 _FLAGS = ("env", "seed", "verbose", "device", "tensorboard_log")
 
 # SB3's algorithms check few of their arguments. Ours check their own.
@@ -89,7 +91,10 @@ class Config:
             self.normalize = self._nested("normalize", _without(signature_of(VecNormalize), "venv"))
         self.env_wrappers = self._makers("env_wrapper")
         self.vec_env_wrappers = self._makers("vec_env_wrapper")
-        self.callbacks = self._makers("callback")
+        callbacks = self._makers("callback")
+        #: SB3's callbacks that read an `EvalCallback` as their parent, and so belong after each evaluation.
+        self.evaluation_callbacks = [make for make in callbacks if issubclass(make.func, _AFTER_EVALUATION)]
+        self.callbacks = [make for make in callbacks if make not in self.evaluation_callbacks]
         self._arguments = self._constructor_arguments()
 
     def overlay(self, values: Mapping[str, Any]) -> "Config":
@@ -142,10 +147,10 @@ class Config:
         self.values[key] = check_arguments(signature, self.values[key], key, strict)
         return realise(signature, self.values[key])
 
-    def _makers(self, key: str) -> list[Callable[..., Any]]:
+    def _makers(self, key: str) -> list[partial]:
         """One function for each wrapper or callback under ``key``, with its arguments bound."""
         entries = self.values.get(key) or []
-        makers: list[Callable[..., Any]] = []
+        makers: list[partial] = []
         for entry in entries if isinstance(entries, list) else [entries]:
             if isinstance(entry, dict) and len(entry) != 1:
                 raise ValueError(f"Each {key} is one name, with its arguments indented below it, not {list(entry)}.")
