@@ -1,4 +1,4 @@
-"""Each agent of each match as a slot of its own, so that a single-agent algorithm can learn one shared policy."""
+"""Each agent of each match as an env of its own, so that a single-agent algorithm can learn one shared policy."""
 
 from typing import Any
 
@@ -7,13 +7,18 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from sb3_arena.common.monitor import monitored
 from sb3_arena.common.multi_agent import agent_rewards, joint_shapes
 
 
 class AgentsAsSlots(VecEnvWrapper):
-    """Slot `match * n_agents + agent` gets that agent's observation and reward, and the match's score in its logs."""
+    """Env `match * n_agents + agent` gets that agent's observation and reward, and the match's score in its logs.
+
+    :param venv: envs of one match each. Their monitor goes on counting matches.
+    """
 
     def __init__(self, venv: VecEnv) -> None:
+        venv = monitored(venv)
         self.n_agents = joint_shapes(venv.observation_space, venv.action_space)[0]
         self._n_matches = venv.num_envs
         super().__init__(venv, self._first_agents(venv.observation_space), self._first_agents(venv.action_space))
@@ -34,11 +39,11 @@ class AgentsAsSlots(VecEnvWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, match_infos = self.venv.step_wait()
         infos = [dict(info) for info in match_infos for _ in range(self.n_agents)]
-        for slot, info in enumerate(infos):
+        for index, info in enumerate(infos):
             if "terminal_observation" in info:
-                info["terminal_observation"] = np.atleast_2d(info["terminal_observation"])[slot % self.n_agents]
+                info["terminal_observation"] = np.atleast_2d(info["terminal_observation"])[index % self.n_agents]
         rewards = agent_rewards(rewards, match_infos, self.n_agents).ravel()
         return np.reshape(observations, (self.num_envs, -1)), rewards, dones.repeat(self.n_agents), infos  # type: ignore[arg-type]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self.venv.get_attr(attr_name, [slot // self.n_agents for slot in self._get_indices(indices)])
+        return self.venv.get_attr(attr_name, [index // self.n_agents for index in self._get_indices(indices)])

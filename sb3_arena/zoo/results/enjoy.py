@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from sb3_arena.common.checks import check_count, check_number
 from sb3_arena.common.files import atomic_write
+from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.configs.env_ids import plays_deterministically
 from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, play, seeded_play
@@ -56,7 +58,7 @@ def enjoy(
     metadata: dict[str, Any] = env.unwrapped.metadata
     fps = float(fps or metadata.get("render_fps") or 30)
     with seeded_play(agent.model, env, agent.seed):
-        steps = _steps(play(agent.model, env, deterministic), n_episodes, n_timesteps)
+        steps = _steps(play(agent.model, env, deterministic), env, n_episodes, n_timesteps)
         if not output and (not render or env.render_mode == "human"):  # With "human", the env has its own window.
             for _ in steps:
                 pass
@@ -71,14 +73,14 @@ def enjoy(
             _show(frames, f"{agent.config.algo} on {agent.config.env_id}", fps, scale)
 
 
-def _steps(steps: Iterator[Any], n_episodes: int | None, n_timesteps: int | None) -> Iterator[None]:
-    """Follow the first slot, and pause after each step for its picture to be taken."""
+def _steps(steps: Iterator[None], env: VecEnv, n_episodes: int | None, n_timesteps: int | None) -> Iterator[None]:
+    """Follow the first env, and pause after each step for its picture to be taken."""
+    monitor: Any = unwrap_vec_wrapper(env, EpisodeMonitor)
     n_finished = 0
-    for step, (_, _, infos) in enumerate(itertools.islice(steps, n_timesteps)):
-        if episode := infos[0].get("episode"):
+    for step, _ in enumerate(itertools.islice(steps, n_timesteps)):
+        if info := dict(monitor.ended).get(0):
             n_finished += 1
-            score = infos[0].get("match_score", episode["r"])
-            print(f"Episode {n_finished}: score {score:.2f} in {episode['l']} steps", flush=True)
+            print(f"Episode {n_finished}: score {info['episode']['r']:.2f} in {info['episode']['l']} steps", flush=True)
         if n_finished == n_episodes and step > 0:  # The picture would be of the next episode.
             return
         yield

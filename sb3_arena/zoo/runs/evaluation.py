@@ -1,33 +1,47 @@
-"""Scoring a model on whole episodes, in all slots at once and without favouring short ones."""
+"""Scoring a model on whole episodes, in all envs at once and without favouring short ones."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count, check_finite
+from sb3_arena.common.monitor import EpisodeMonitor, has_monitor
 from sb3_arena.common.seeding import derive_seed
+from sb3_arena.common.statistics import margin_of_error
 from sb3_arena.common.threads import torch_threads
+from sb3_arena.zoo.runs.options import MAX_EPISODES
 
 #: Above Atari's customary 27,000 steps.
 MAX_EPISODE_STEPS = 30_000
+#: An evaluation has played enough once its 95% interval reaches no further than this share of its mean.
+PRECISION = 0.02
+#: Fewer episodes than this can all come out alike by luck.
+_EPISODES_TO_JUDGE_NOISE = 20
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One score and length for each episode. ``n_cut`` of them were ended by the step limit."""
+    """The episodes that a model played.
+
+    :param scores: one for each episode.
+    :param lengths: one for each episode.
+    :param n_cut: how many were ended by the evaluation's own step limit.
+    :param successes: each episode's last `info["is_success"]`. Empty if the env reports none.
+    """
 
     scores: np.ndarray
     lengths: np.ndarray
     n_cut: int = 0
+    successes: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @property
     def mean(self) -> float:
@@ -37,9 +51,34 @@ class Evaluation:
     def std(self) -> float:
         return float(self.scores.std())
 
+    @property
+    def margin(self) -> float:
+        """Half the width of the mean's 95% interval."""
+        return margin_of_error(self.scores)
+
+    @property
+    def success_rate(self) -> float | None:
+        return float(self.successes.mean()) if len(self.successes) else None
+
+    def __add__(self, other: "Evaluation") -> "Evaluation":
+        scores, lengths = np.append(self.scores, other.scores), np.append(self.lengths, other.lengths)
+        return Evaluation(scores, lengths, self.n_cut + other.n_cut, np.append(self.successes, other.successes))
+
     def __str__(self) -> str:
-        cut = f" ({self.n_cut} cut short at the step limit)" if self.n_cut else ""
-        return f"{self.mean:.2f} +/- {self.std:.2f} over {len(self.scores)} episodes{cut}"
+        count, low, high = len(self.scores), self.mean - self.margin, self.mean + self.margin
+        notes = [f"95% interval {low:.2f} to {high:.2f}", f"standard deviation {self.std:.2f}"] if count > 1 else []
+        notes += [] if self.success_rate is None else [f"{self.success_rate:.0%} successes"]
+        notes += [f"{self.n_cut} cut short at the step limit"] if self.n_cut else []
+        return f"{self.mean:.2f} over {count:,} episode{'s' * (count > 1)}" + (
+            f" ({', '.join(notes)})" if notes else ""
+        )
+
+
+class _Episode(NamedTuple):
+    score: float
+    length: int
+    is_cut: bool
+    success: Any
 
 
 @contextmanager
@@ -59,16 +98,16 @@ def seeded_play(model: BaseAlgorithm, env: VecEnv, seed: int | None) -> Iterator
                 policy.rng = own_generator
 
 
-def play(model: BaseAlgorithm, env: VecEnv, deterministic: bool) -> Iterator[tuple[np.ndarray, np.ndarray, list[dict]]]:
-    """Reset the env, then yield each step's rewards, dones and infos, without end."""
+def play(model: BaseAlgorithm, env: VecEnv, deterministic: bool) -> Iterator[None]:
+    """Reset the env, then pause after each step, without end. The env's monitor tells what happened."""
     if env.env_is_wrapped(EpisodicLifeEnv)[0]:  # Its reset would carry on the game that an earlier call left.
         env.env_method("set_wrapper_attr", "was_real_done", True)
     observations: Any = env.reset()
     state, dones = None, np.ones(env.num_envs, bool)
     while True:
         actions, state = model.predict(observations, state, dones, deterministic)
-        observations, rewards, dones, infos = env.step(actions)
-        yield rewards, dones, infos
+        observations, _, dones, _ = env.step(actions)
+        yield
 
 
 def evaluate(
@@ -79,38 +118,77 @@ def evaluate(
     seed: int | None = 0,
     max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> Evaluation:
-    """Play ``n_episodes`` on a monitored env, such as ``make_vec_env`` gives.
+    """Score a model. Each env owes a fixed share of the episodes, as the first to finish would be the short ones.
 
-    Each slot owes a fixed share of the episodes. Taking the first ones to finish would favour short episodes.
+    :param model: any SB3 algorithm.
+    :param env: a monitored env, such as ``make_vec_env`` gives.
+    :param n_episodes: how many to play.
+    :param deterministic: False samples the actions.
+    :param seed: picks the episodes and the sampled actions.
+    :param max_episode_steps: a longer episode is cut, and counts with its score so far.
     """
-    check_count("The number of episodes", n_episodes)
+    check_count("The number of episodes", n_episodes, most=MAX_EPISODES)
     check_count("max_episode_steps", max_episode_steps)
-    if not (is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]):
+    if not has_monitor(env):
         raise ValueError("Evaluation reads its scores from a monitor. Use make_vec_env, or wrap the env in VecMonitor.")
-    owed = (n_episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
-    episodes: list[tuple[float, int]] = []
-    n_cut = 0
+    if (monitor := unwrap_vec_wrapper(env, EpisodeMonitor)) is None:
+        env = monitor = EpisodeMonitor(env)
+    assert isinstance(monitor, EpisodeMonitor)
+    owed = (n_episodes + np.arange(monitor.num_envs)[::-1]) // monitor.num_envs
+    episodes: list[_Episode] = []
     with seeded_play(model, env, seed):
-        # One slot cannot be reset alone, so a slot whose episode was cut sits out until the next round.
         while owed.any():
-            playing, totals, starts = owed > 0, np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-            for step, (rewards, dones, infos) in enumerate(play(model, env, deterministic), 1):
-                totals += rewards
-                ended = dones if step < max_episode_steps else dones | (step - starts >= max_episode_steps)
-                slots = (ended & playing).nonzero()[0].tolist()
-                for slot in slots:
-                    if episode := infos[slot].get("episode"):
-                        episodes.append((infos[slot].get("match_score", episode["r"]), episode["l"]))
-                    elif step - starts[slot] >= max_episode_steps:
-                        episodes.append((totals[slot], max_episode_steps))
-                        n_cut += 1
-                    else:
-                        continue  # A lost Atari life is `done`, but the game goes on.
-                    owed[slot] -= 1
-                    totals[slot], starts[slot] = 0, step
-                    playing[slot] = episode is not None and owed[slot] > 0
-                if slots and not playing.any():
-                    break
-    scores, lengths = (np.array(column) for column in zip(*episodes, strict=True))
+            episodes += _play_round(play(model, env, deterministic), monitor, owed, max_episode_steps)
+    return _evaluation_of(episodes)
+
+
+def _play_round(steps: Iterator[None], monitor: EpisodeMonitor, owed: np.ndarray, limit: int) -> Iterator[_Episode]:
+    """Yield episodes and take them off `owed`. One env cannot be reset alone, so one that is cut sits out."""
+    playing, next_check = set(owed.nonzero()[0].tolist()), limit
+    for step, _ in enumerate(steps, 1):
+        for index, info in monitor.ended:
+            if index in playing:
+                yield _Episode(info["episode"]["r"], info["episode"]["l"], False, info.get("is_success"))
+                owed[index] -= 1
+                if not owed[index]:
+                    playing.remove(index)
+        if playing and step >= next_check:
+            ages = monitor.n_steps - monitor.episode_starts
+            for index in sorted(index for index in playing if ages[index] >= limit):
+                record = monitor.so_far(index)
+                yield _Episode(record["r"], record["l"], True, monitor.latest_infos[index].get("is_success"))
+                owed[index] -= 1
+                playing.remove(index)
+            next_check = step + limit - max((ages[index] for index in playing), default=0)
+        if not playing:
+            return
+
+
+def _evaluation_of(episodes: Sequence[_Episode]) -> Evaluation:
+    scores, lengths, cuts, successes = zip(*episodes, strict=True)
     check_finite("the rewards of an evaluation", scores)
-    return Evaluation(scores.astype(float), lengths, n_cut)
+    # Some envs mention success only when there is one.
+    flags = [bool(success) for success in successes] if any(success is not None for success in successes) else []
+    return Evaluation(np.array(scores, float), np.array(lengths), sum(cuts), np.array(flags, bool))
+
+
+def evaluate_until_precise(
+    play_episodes: Callable[[int, int], Evaluation], batch: int, max_steps: float, seed: int
+) -> Evaluation:
+    """Play batches of episodes until the mean is known to `PRECISION`, or `max_steps` allow no further batch.
+
+    How many are played depends on scores and steps alone, so a seed repeats the result on any machine.
+
+    :param play_episodes: given a number of episodes and a seed, plays them.
+    """
+    evaluation = play_episodes(batch, seed)
+    while True:
+        count, tolerance = len(evaluation.scores), PRECISION * abs(evaluation.mean)
+        needed = _EPISODES_TO_JUDGE_NOISE
+        if evaluation.margin > tolerance:  # The margin shrinks with the root of the count, which at most trebles.
+            needed = max(needed, math.ceil(count * (evaluation.margin / max(tolerance, evaluation.margin / 1.7)) ** 2))
+        affordable = min(max_steps / max(evaluation.lengths.mean(), 1), MAX_EPISODES)
+        n_batches = min(math.ceil((needed - count) / batch), int((affordable - count) / batch))
+        if n_batches < 1:
+            return evaluation
+        evaluation += play_episodes(n_batches * batch, derive_seed(seed, f"after {count} episodes"))

@@ -38,9 +38,12 @@ from sb3_arena.zoo.configs.config import Config, env_changes
 from sb3_arena.zoo.configs.env_ids import is_unity, plays_deterministically
 from sb3_arena.zoo.runs.agent_file import read_state
 from sb3_arena.zoo.runs.env_state import Statistics, get_statistics, set_statistics
-from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
+from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate, evaluate_until_precise
 
 MAX_EVALUATION_SLOTS = 1024
+#: Left to itself, an evaluation takes at most this share of the steps of the training that it judges.
+EVALUATION_SHARE = 0.05
+_LEAST_FINAL_STEPS = 1000
 
 
 class Experiment:
@@ -188,6 +191,45 @@ class Experiment:
         """`train` and `tune` share this and the next rule, so that a tuned trial can be replayed exactly."""
         return derive_seed(self.seed, "final evaluation" if final else "periodic evaluation")
 
+    def final_evaluation(self, n_episodes: int | None = None) -> Evaluation:
+        """The score of a trained model, on episodes that no periodic evaluation used.
+
+        `train` and `tune` share this rule and the next, so that a trial can be replayed exactly.
+
+        :param n_episodes: None plays as many as the noise needs, within `EVALUATION_SHARE` of the steps trained.
+        """
+        max_steps = max(EVALUATION_SHARE * self.model.num_timesteps, _LEAST_FINAL_STEPS)
+        return self._evaluate_within(max_steps, n_episodes, derive_seed(self.seed, "final evaluation"))
+
+    def periodic_evaluation(self, eval_freq: int, n_episodes: int | None = None) -> Evaluation:
+        """The score of a model in training.
+
+        :param eval_freq: the timesteps between two evaluations.
+        :param n_episodes: None plays as many as the noise needs, within `EVALUATION_SHARE` of `eval_freq`.
+        """
+        seed = derive_seed(self.seed, "periodic evaluation")
+        return self._evaluate_within(EVALUATION_SHARE * eval_freq, n_episodes, seed)
+
+    def _evaluate_within(self, max_steps: float, n_episodes: int | None, seed: int) -> Evaluation:
+        if n_episodes is not None:
+            return self.evaluate(n_episodes, seed)
+        batch = self.evaluation_batch()
+        env, deterministic = self.evaluation_env(batch), plays_deterministically(self.config.env_id)
+        # A batched simulator steps all its envs for about the price of two.
+        max_steps *= env.num_envs / 2 if _has_cheap_slots(env) else 1
+        return evaluate_until_precise(
+            lambda count, seed: evaluate(self.model, env, count, deterministic, seed), batch, max_steps, seed
+        )
+
+    def evaluation_batch(self) -> int:
+        """Left to itself, an evaluation plays a multiple of this many episodes."""
+        return 40 if _has_cheap_slots(self.training_env()) else 5
+
+    @property
+    def monitor(self) -> EpisodeMonitor:
+        """The account of the training episodes."""
+        return unwrap_vec_wrapper(self.training_env(), EpisodeMonitor)  # type: ignore[return-value]
+
     def usual_eval_episodes(self) -> int:
         return 20 if _has_cheap_slots(self.training_env()) else 5
 
@@ -236,7 +278,7 @@ class Experiment:
             )
             if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
                 raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
-            if training and unwrap_vec_wrapper(env, EpisodeMonitor) is None:
+            if unwrap_vec_wrapper(env, EpisodeMonitor) is None:
                 env = EpisodeMonitor(env, info_keywords=config.monitor_kwargs.get("info_keywords", ()))
             if training and not self.is_own:
                 env = _FiniteCheck(env)

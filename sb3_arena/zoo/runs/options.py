@@ -5,10 +5,14 @@ from typing import Any
 
 from sb3_arena.common.checks import check_count, check_number
 
+#: The most episodes that one evaluation or recording may have.
+MAX_EPISODES = 1_000_000
+MAX_THREADS = 1024
+
 
 @dataclass(frozen=True)
 class Options:
-    """Frequencies are in timesteps, whatever the number of slots. None means automatic, and 0 or less never."""
+    """Frequencies are in timesteps, whatever the number of envs. None means automatic, and 0 or less never."""
 
     seed: int = -1
     log_folder: str = "logs"
@@ -37,10 +41,11 @@ class Options:
         check_count("--seed", self.seed, least=-1)
         check_number("--seed", self.seed, below=2**32)
         check_number("--checkpoint-seconds", self.checkpoint_seconds, least=0)
+        check_count("--num-threads", self.num_threads, least=-1, most=MAX_THREADS)
         if self.log_interval == 0:
             raise ValueError("--log-interval cannot be 0. Use -2 for no logging.")
         if self.eval_episodes is not None:
-            check_count("--eval-episodes", self.eval_episodes)
+            check_count("--eval-episodes", self.eval_episodes, most=MAX_EPISODES)
         if self.target_score is not None:
             check_number("--target-score", self.target_score)
             if not self.evaluates:

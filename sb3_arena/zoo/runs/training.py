@@ -171,11 +171,10 @@ def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: d
     say = print if options.verbose > 0 else lambda *_, **__: None
     run.write_settings(config.values, {"algo": config.algo, "env": config.env_id, **asdict(options)})
     monitor: Any = unwrap_vec_wrapper(env, EpisodeMonitor)
-    monitor.write_to(run.path)
+    monitor.write_to(run.path / "0.monitor.csv")
     if state:
         set_env_state(env, state["env"])
-    if options.trained_agent:
-        monitor.first_step = model.num_timesteps - monitor.n_steps * env.num_envs
+    monitor.count_timesteps_from(model.num_timesteps, env.num_envs)
     supervisor = Supervisor(experiment, run, options)
     supervisor.reached_target = state.get("reached_target", False)
     resume_command = f"sb3-arena train --resume {shlex.quote(str(run.path))}"
