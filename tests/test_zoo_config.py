@@ -3,13 +3,14 @@ import random
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 
-from sb3_arena.zoo import Config, load_config
+from sb3_arena.zoo import Config, Experiment, load_config
 from sb3_arena.zoo.configs.algorithms import config_file
 from sb3_arena.zoo.configs.env_ids import folder_name
 from sb3_arena.zoo.configs.expressions import expand, parse_pairs
@@ -62,6 +63,10 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(load, text):
     assert repr(load(text).values) == repr(VALUES)
 
 
+def aliased_expression(times):
+    return 's: &s "dict(a=[' + "1," * 4900 + '])"\nCartPole-v1:\n  callback: [' + "*s," * times + "]\n"
+
+
 def alias_bomb(merge):
     first = "a0: &a0 {x: 1}\n"
     line = "a{1}: &a{1} {{<<: [{0}]}}\n" if merge else "a{1}: &a{1} [{0}]\n"
@@ -79,17 +84,24 @@ def alias_bomb(merge):
         (CLEAN + "gamma: 0.9\n", "gamma stands outside every section"),
         (CLEAN + "  gamma: [0.9\n", "line 8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        (CLEAN.replace("CartPole", "Cartpole"), "Did you mean 'Cartpole-v1'"),
+        (CLEAN.replace("CartPole", "Cartpole"), "has a section for Cartpole-v1"),
+        (CLEAN.replace("CartPole", "CartPol"), "Did you mean 'CartPol-v1'"),
         (CLEAN.replace("100000", "100,000"), "n_timesteps must be a whole number, got '100,000'"),
         (CLEAN.replace("100000", "1.5"), "n_timesteps must be a whole number"),
         (CLEAN.replace("0.001", "0,001"), "learning_rate must be a number or a schedule"),
         (CLEAN.replace("0.001", ""), "got nothing"),
         (CLEAN.replace("0.001", ".nan"), "learning_rate must be a number"),
         (CLEAN.replace("0.001", "!!python/object/apply:os.getpid []"), "not supported"),
-        (alias_bomb(merge=False), "more than 200,000 values"),
-        (alias_bomb(merge=True), "more than 200,000 values"),
+        (alias_bomb(merge=False), "more than 50,000 values"),
+        (alias_bomb(merge=True), "more than 50,000 values"),
         ("a: &a [*a]", "refers to the block"),
-        ("a: " + "[" * 5000, "more than 32 levels"),
+        ("a: " + "[" * 100, "more than 32 levels"),
+        ("a: " + "[" * 5000, "nest"),
+        ("a: [" + "1," * 60_000 + "]", "more than 50,000 values"),
+        (CLEAN.replace("100000", "9" * 60_000 + "x"), "n_timesteps must be a whole number"),
+        (CLEAN.replace("100000", "9" * 60_000), "n_timesteps must be a whole number"),
+        (aliased_expression(10_000), "more than 1,000,000 characters once its aliases"),
+        (aliased_expression(20), "at most 50,000 values"),
         ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40)), "more than 32 levels"),
         ("#" * 1_000_001, "larger than 1,000,000"),
     ],
@@ -118,6 +130,20 @@ def test_a_broken_file_gets_one_line_with_the_cause(load, text, message):
         ("ppo", {"gamma": "lin_0.9"}, "gamma must be a number"),
         ("ppo", {"gamma": 1.5}, "at most 1"),
         ("ppo", {"n_envs": 0}, "at least 1"),
+        ("cem", {"n_envs": 1e30}, "n_envs is .*, and the limit is 16,384"),
+        ("cem", {"pop_size": 1e9}, "the limit is 100,000"),
+        ("dqn", {"buffer_size": 1e12}, "the limit is 1,000,000,000"),
+        ("ppo", {"frame_stack": 1e6}, "the limit is 1,000"),
+        ("ppo", {"vec_env_wrapper": {"VecFrameStack": {"n_stack": 1e6}}}, "the limit is 1,000"),
+        ("ppo", {"n_envs": 1e4, "n_steps": 1e6}, "n_steps x n_envs makes 10,000,000,000 values"),
+        ("ppo", {"env_wrapper": ["ClipReward"] * 101}, "the limit is 100"),
+        ("sac", {"policy_kwargs": {"n_critics": 1e6}}, "the limit is 100"),
+        ("cem", {"policy_kwargs": {"net_arch": [1e9]}}, "more than 100,000,000 weights"),
+        ("ppo", {"policy_kwargs": {"net_arch": {"vf": [15_000, 15_000]}}}, "more than 100,000,000 weights"),
+        ("ppo", {"policy_kwargs": {"net_arch": [1] * 101}}, "101 layers"),
+        ("ppo", {"policy_kwargs": "dict(net_arch=dict(pi=[8], qf=[8]))"}, "net_arch key 'qf'"),
+        ("sac", {"policy_kwargs": "dict(net_arch=dict(pi=[8], qf=[8], vf=[8]))"}, "net_arch key 'vf'"),
+        ("ppo", {"policy_kwargs": "dict(net_arch=[8, dict(pi=[8])])"}, "net_arch must be"),
         ("ppo", {"n_envs": True}, "whole number"),
         ("ppo", {"policy": None}, "policy must be text, got nothing"),
         ("ppo", {"seed": 1}, "--seed"),
@@ -179,6 +205,85 @@ def test_an_overlay_reaches_into_mappings_and_leaves_the_original_alone():
     assert config.env_id == "CartPole-v1"
 
 
+def test_an_overlay_drops_nothing():
+    config = Config("ppo", "CartPole-v1", {"policy_kwargs": {"net_arch": [8]}})
+    changed = config.overlay({"policy_kwargs.net_arch": [4], "policy_kwargs": "dict(ortho_init=False)"})
+    assert changed.arguments == {"policy_kwargs": {"net_arch": [4], "ortho_init": False}}
+    with pytest.raises(ValueError, match=r"would drop net_arch: \[8\]"):
+        config.overlay({"policy_kwargs.net_arch.pi": [4]})
+
+
+@pytest.mark.parametrize(
+    ("net_arch", "actor", "critic"),
+    [
+        ("[]", [], []),
+        ("None", [64, 64], [64, 64]),
+        ("(8, 4)", [8, 4], [8, 4]),
+        ("dict(pi=[8])", [8], []),
+        ("dict(pi=[8], vf=[4, 2])", [8], [4, 2]),
+        ("[dict(pi=[8], vf=[4, 2])]", [8], [4, 2]),
+    ],
+)
+def test_net_arch_takes_each_of_sb3s_forms(net_arch, actor, critic):
+    with Experiment(Config("a2c", "CartPole-v1", {"policy_kwargs": f"dict(net_arch={net_arch})"})) as experiment:
+        networks = experiment.build().policy.mlp_extractor
+    assert [layer.out_features for layer in networks.policy_net[::2]] == actor
+    assert [layer.out_features for layer in networks.value_net[::2]] == critic
+
+
+def frames_a_step(config):
+    with Experiment(config) as experiment:
+        env = experiment.training_env()
+        env.reset()
+        first, second = (env.step(np.array([0]))[3][0]["episode_frame_number"] for _ in range(2))
+    return second - first
+
+
+def test_atari_frames_are_skipped_once():
+    config = Config("dqn", "ALE/Pong-v5", {"env_wrapper": "MaxAndSkipEnv"})
+    assert frames_a_step(config) == 4
+    assert config.values["env_kwargs"] == {"frameskip": 1}
+    assert config.overlay({"env_wrapper": None}).env_kwargs == {}
+    assert config.overlay({"env_wrapper": {"AtariWrapper": {"frame_skip": 1}}}).env_kwargs == {}
+    assert config.overlay({"env_kwargs.frameskip": 2}).env_kwargs == {"frameskip": 2}
+    assert Config("dqn", "CartPole-v1", {"env_wrapper": "MaxAndSkipEnv"}).env_kwargs == {}
+
+
+@pytest.mark.parametrize("algo", ["a2c", "dqn", "ppo", "ppo_lstm", "qrdqn"])
+def test_no_atari_section_of_the_zoo_skips_twice(algo):
+    pytest.importorskip("sb3_contrib")
+    assert importlib.util.find_spec("rl_zoo3") or pytest.skip("needs rl_zoo3")
+    for env_id in "ALE/Pong-v5", "Pong-v4":
+        assert load_config(algo, env_id).env_kwargs == {"frameskip": 1}
+
+
+def test_a_run_that_was_trained_with_both_skips_keeps_them(load, tmp_path):
+    (tmp_path / "args.yml").write_text("algo: dqn\n")
+    assert load("env_wrapper: AtariWrapper\n", "dqn", "ALE/Pong-v5").env_kwargs == {"frameskip": 4}
+    assert load("env_wrapper: AtariWrapper\n", "dqn", "Pong-v4").env_kwargs == {"frameskip": (2, 5)}
+
+
+def test_a_section_for_another_version_is_named(load):
+    old = "CartPole-v0:\n  n_timesteps: 5\n"
+    with pytest.raises(ValueError, match="has a section for CartPole-v0, not for CartPole-v1"):
+        load(old)
+    assert "has a section for CartPole-v0" in load(old + "default:\n  n_timesteps: 6\n").source
+    assert "has a section for CartPole-v1, not for CartPole-v0" in load_config("cem", "CartPole-v0").source
+    assert "has a section" not in load_config("cem", "CartPole-v1").source
+    if importlib.util.find_spec("rl_zoo3"):
+        assert "ppo.yml has a section for Hopper-v4" in load_config("ppo", "envpool:Hopper-v5").source
+
+
+def test_a_trained_model_refuses_only_a_policy_that_the_user_chose():
+    with Experiment(Config("cem", "Pendulum-v1", {"policy_kwargs": {"net_arch": [3]}})) as experiment:
+        model = experiment.build()
+    load_config("cem", "Pendulum-v1").check_policy_of(model)
+    load_config("cem", "Pendulum-v1", hyperparams={"policy_kwargs.net_arch": [3]}).check_policy_of(model)
+    wider = load_config("cem", "Pendulum-v1", hyperparams={"policy_kwargs.net_arch": [4]})
+    with pytest.raises(ValueError, match=r"net_arch is \[3\], and cannot become \[4\]"):
+        wider.continuing(experiment.config.values).overlay({"n_timesteps": 5}).check_policy_of(model)
+
+
 def test_command_line_pairs():
     words = ["a:MlpPolicy", "b:'MlpPolicy'", "c:1e-3", "d=True", "e:None", "f:(1,'episode')", "g:[8,8]", "h:x:y"]
     expected = ["MlpPolicy", "MlpPolicy", 1e-3, True, None, [1, "episode"], [8, 8], "x:y"]
@@ -194,6 +299,8 @@ def test_command_line_pairs():
     [
         ("CartPole-v1", 1, "CartPole-v1"),
         ("gymnasium.envs:CartPole-v1", 1, "CartPole-v1"),
+        ("envpool:CartPole-v1", 1, "envpool-CartPole-v1"),
+        ("envpool:Pong-v5", 4, "envpool-Pong-v5"),
         ("ALE/Pong-v5", 2, "ALE-Pong-v5"),
         ("unity:builds/Tennis.x86_64", 3, "unity-Tennis"),
         ("unity:builds/Other.exe", 4, "unity-Other"),
@@ -207,7 +314,10 @@ def test_each_env_gets_its_section_and_folder(load, env_id, n_timesteps, folder)
 
 
 def test_a_default_slot_count_starts_no_crowd_of_unity_players(load):
-    assert load("default:\n  n_envs: 256\n", env_id="unity:Game").n_envs == 1
+    with pytest.raises(ValueError, match="would start 256 Unity players"):
+        load("default:\n  n_envs: 256\n", env_id="unity:Game")
+    assert load("default:\n  n_envs: 256\n", env_id="unity:Game", hyperparams={"n_envs": 2}).n_envs == 2
+    assert load_config("cem", "unity:Game").n_envs == 1
 
 
 def test_written_values_read_back_the_same(tmp_path):

@@ -1,5 +1,6 @@
 """enjoy, plot, export and the progress display."""
 
+import csv
 import io
 import re
 import sys
@@ -15,6 +16,7 @@ from sb3_arena.zoo.results.curves import Curve, group_seeds, mean_and_interval, 
 from sb3_arena.zoo.results.export import actor_state_dicts, export_onnx
 from sb3_arena.zoo.results.plot import plot
 from sb3_arena.zoo.runs import progress, run_folder
+from sb3_arena.zoo.runs.monitor_file import read_monitor_file
 from sb3_arena.zoo.runs.run_folder import runs_under
 
 pytest_plugins = ["tests.zoo_helpers"]
@@ -113,6 +115,72 @@ def test_monitor_files_of_several_slots_are_merged_by_time():
     Path("2.monitor.csv").write_text('#{"t_start": 100}\nr,l,t\n')
     episodes = {name: column.tolist() for name, column in read_episodes(Path()).items()}
     assert (episodes["reward"], episodes["steps"], episodes["time"]) == ([1, 2, 3], [10, 30, 60], [2, 3, 4])
+
+
+MONITOR = """\
+#{"t_start": 100.5, "env_id": "Maze-v0"}
+r,l,t,timesteps,note
+1.5,10,0.25,10,"a, b"
+-3.0,20,0.5,30,c
+2.0,5,0.75,30,d
+0.0,100,1.25,130,e
+"""
+
+
+def resaved(order=range(6), delimiter=",", decimal=".", quoting=csv.QUOTE_MINIMAL):
+    """As a spreadsheet writes it: the first line as cells too, every row padded, and Windows line ends."""
+    header, *rows = csv.reader(MONITOR.splitlines())
+    rows = [header, *([cell.replace(".", decimal) for cell in row] for row in rows), []]
+    csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(
+        (rows[number] + [""] * 7)[:7] for number in order
+    )
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        MONITOR,
+        "\ufeff" + MONITOR,
+        MONITOR.strip(),
+        MONITOR + "7.0,9,1.5",
+        MONITOR.replace("\n", "\r"),
+        resaved(),
+        resaved([0, 1, 2, 6, 3, 4, 5, 6]),
+        resaved([0, 1, 4, 2, 5, 3]),
+        resaved([3, 5, 2, 4, 0, 1]),
+        resaved(delimiter=";", decimal=","),
+        resaved(delimiter="\t"),
+        resaved(decimal=",", quoting=csv.QUOTE_ALL),
+    ],
+    ids=range(12),
+)
+def test_a_monitor_file_reads_alike_after_a_spreadsheet(text):
+    Path("0.monitor.csv").write_bytes(text.encode())
+    header, columns = read_monitor_file(Path("0.monitor.csv"))
+    assert header == {"t_start": 100.5, "env_id": "Maze-v0"}
+    assert {name: column.tolist() for name, column in columns.items()} == {
+        "r": [1.5, -3, 2, 0],
+        "l": [10, 20, 5, 100],
+        "t": [0.25, 0.5, 0.75, 1.25],
+        "timesteps": [10, 30, 30, 130],
+        "note": ["a, b", "c", "d", "e"],
+    }
+
+
+def test_a_row_cut_within_its_step_is_left_out():
+    Path("0.monitor.csv").write_text('#{"t_start": 1}\nr,l,t,timesteps\n1,20,0.5,20\n2,100,1.5,12')
+    assert read_episodes(Path())["steps"].tolist() == [20]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("1.5,", '"1,500",', "'1,500'"), (",130,", ",1.300,", "thousands separator"), ("r,l", "score,n", "columns r, l")],
+)
+def test_an_ambiguous_monitor_file_is_refused(old, new, message):
+    Path("0.monitor.csv").write_text(MONITOR.replace(old, new))
+    with pytest.raises(ValueError, match=rf"0\.monitor\.csv is damaged.*{message}"):
+        read_episodes(Path())
 
 
 def test_plot_averages_seeds_and_names_what_differs(cli):

@@ -10,21 +10,33 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Mapping
-from contextlib import nullcontext
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import stable_baselines3
 import torch as th
 
-from sb3_arena.common.encoding import NeedsPickleError, decode, encode
+from sb3_arena.common.checks import check_sizes, count_weights, hidden_layers
+from sb3_arena.common.encoding import Decoder, NeedsPickleError, TooLargeError, encode
 from sb3_arena.common.files import atomic_write
 
 FORMAT_VERSION = 2
 MAX_JSON_BYTES = 256 * 2**20
+# We never compress, but people zip files again. A zip may unpack to this many times its size, plus a spare amount.
+MAX_EXPANSION = 50
+_SPARE_BYTES = 64 * 2**20
+_SPARE_JSON_BYTES = 2**20
+# A network that is named but not built, such as an unused critic, has no weights in the file.
+_SPARE_WEIGHTS = 5_000_000
 _ARRAYS = "pytorch_variables"
-_DAMAGE = (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, LookupError, TypeError, RuntimeError, UnicodeError)
+# What zipfile, json, torch, numpy and Gymnasium raise when they are handed nonsense.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError),
+    *(RuntimeError, AssertionError, AttributeError, ArithmeticError, MemoryError),
+)
 
 Source = str | os.PathLike[str] | BinaryIO | io.BufferedIOBase
 
@@ -55,6 +67,77 @@ def write_archive(
                 th.save(tensors, member)
 
 
+@contextmanager
+def _reading(label: str, kind: str) -> Iterator[None]:
+    """Whatever is wrong with the file becomes one ValueError that names it."""
+    try:
+        yield
+    except NeedsPickleError:
+        raise
+    except TooLargeError as error:
+        raise ValueError(f"{label} {error}. If it is damaged, use another copy.") from None
+    except _DAMAGE as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+        raise ValueError(f"{label} is cut short, damaged or no {kind} file ({cause}). Use another copy.") from error
+
+
+def _label(source: Source) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else "The file"
+
+
+def open_zip(source: Source) -> zipfile.ZipFile:
+    """Open any model file, ours or SB3's, once it is known to unpack to a size in keeping with its own."""
+    with _reading(_label(source), "model"):
+        return _checked_zip(source)
+
+
+def _checked_zip(source: Source) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(source)
+    try:
+        members = archive.infolist()
+        # Other methods unpack without a bound, whatever size the zip declares.
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+            raise TooLargeError("is compressed with another method than deflate; zip it again without compression")
+        size = archive.fp.seek(0, os.SEEK_END)  # type: ignore[union-attr]
+        _check_expansion(sum(member.file_size for member in members), size, _SPARE_BYTES)
+        if "data" in archive.namelist():  # As Python objects, JSON takes 20 times its size again.
+            data = archive.getinfo("data")
+            if data.file_size > MAX_JSON_BYTES:
+                raise TooLargeError(f"holds more than {MAX_JSON_BYTES >> 20} MB of settings, which is the limit")
+            _check_expansion(data.file_size, min(data.compress_size, size), _SPARE_JSON_BYTES)
+    except TooLargeError:
+        archive.close()
+        raise
+    return archive
+
+
+def _check_expansion(unpacked: int, packed: int, spare: int) -> None:
+    if unpacked > MAX_EXPANSION * packed + spare:
+        raise TooLargeError(
+            f"unpacks to more than {MAX_EXPANSION} times its size, which is the limit; zip it again without compression"
+        )
+
+
+def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Unlike `archive.read`, this never unpacks more than the member says that it holds."""
+    with archive.open(name) as member:
+        return member.read(archive.getinfo(name).file_size)
+
+
+def _load_tensors(content: bytes) -> Any:
+    _checked_zip(io.BytesIO(content)).close()  # Torch's own file is a zip too.
+    return th.load(io.BytesIO(content), "cpu", weights_only=True)
+
+
+def _count_stored(value: Any) -> int:
+    """The numbers in a state dict. A tensor may claim any shape over a single stored number, and that is refused."""
+    if isinstance(value, th.Tensor):
+        if value.nbytes > value.untyped_storage().nbytes():
+            raise TooLargeError("has a tensor that is larger than the numbers stored for it")
+        return value.numel()
+    return sum(map(_count_stored, value.values())) if isinstance(value, dict) else 0
+
+
 def read_archive(
     source: Source, kind: str, replacements: Mapping[str, Any] | None = None, allow_pickle: bool = False
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -64,42 +147,52 @@ def read_archive(
     """
     if isinstance(source, str | os.PathLike) and (zip_path(source).is_file() or not Path(source).is_file()):
         source = zip_path(source)
-    label = str(source) if isinstance(source, str | os.PathLike) else "The file"
-    replacements = replacements or {}
-    name = ""
+    label, replacements = _label(source), replacements or {}
+    with open_zip(source) as archive:
+        with _reading(label, kind):
+            data = dict(json.loads(read_member(archive, "data")))
+        _check_header(data, kind, label)
+        with _reading(label, kind):
+            names = [name.removesuffix(".pth") for name in archive.namelist() if name.endswith(".pth")]
+            state_dicts = {name: _load_tensors(read_member(archive, f"{name}.pth")) for name in names}
+            n_stored = _count_stored(state_dicts)
+            decoder = Decoder(state_dicts.pop(_ARRAYS), allow_pickle)
+            entries = {"format_version": data["format_version"]}
+            for name, value in data["entries"].items():
+                entries[name] = replacements[name] if name in replacements else _decode(decoder, name, value, label)
+            if "policy_kwargs" in entries:
+                _check_settings({name: entries[name] for name in entries if name not in replacements}, n_stored)
+    return entries, state_dicts
+
+
+def _decode(decoder: Decoder, name: str, value: Any, label: str) -> Any:
     try:
-        with zipfile.ZipFile(source) as archive:
-            if archive.getinfo("data").file_size > MAX_JSON_BYTES:
-                raise ValueError(f"{label} holds more than {MAX_JSON_BYTES >> 20} MB of settings, which is the limit.")
-            data = json.loads(archive.read("data"))
-            _check_header(data, kind, label)
-            state_dicts = {
-                member.removesuffix(".pth"): th.load(io.BytesIO(archive.read(member)), "cpu", weights_only=True)
-                for member in archive.namelist()
-                if member.endswith(".pth")
-            }
-        arrays = state_dicts.pop(_ARRAYS)
-        entries = {"format_version": data["format_version"]}
-        for name, value in data["entries"].items():
-            entries[name] = replacements[name] if name in replacements else decode(value, arrays, allow_pickle)
+        return decoder.decode(value)
     except NeedsPickleError:
         raise NeedsPickleError(
             f"{label}: {name!r} holds a function or class of its author's, and loading that runs their code. "
             f"If you trust the file, pass allow_pickle=True; or replace it with custom_objects={{{name!r}: ...}}."
         ) from None
-    except (*_DAMAGE, json.JSONDecodeError) as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise ValueError(f"{label} is cut short, damaged or no {kind} file ({cause}). Use another copy.") from error
-    return entries, state_dicts
+
+
+def _check_settings(entries: dict[str, Any], n_stored: int) -> None:
+    """The model is built from these before it is given its weights, so a small file must not ask for a large one."""
+    check_sizes(entries)
+    try:
+        networks = hidden_layers((entries.get("policy_kwargs") or {}).get("net_arch"))
+    except ValueError:
+        return  # The policy will refuse it, unless it is a user's and has a form of its own.
+    if any(count_weights([1, *sizes]) > n_stored + _SPARE_WEIGHTS for sizes in networks.values()):
+        raise TooLargeError("has a net_arch with more weights than it holds")
 
 
 def _check_header(data: dict[str, Any], kind: str, label: str) -> None:
-    if "format_version" not in data:
+    if not isinstance(data.get("format_version"), int):
         raise ValueError(f"{label} was not saved by sb3_arena. Load it with the class that saved it, such as PPO.")
     if data["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"{label} has format {data['format_version']}, and this sb3_arena reads up to {FORMAT_VERSION}. "
             "Upgrade sb3_arena."
         )
-    if data["kind"] != kind:
-        raise ValueError(f"{label} holds a {data['kind']}, not a {kind}. Load it as that.")
+    if data.get("kind") != kind:
+        raise ValueError(f"{label} holds a {data.get('kind')!s:.40}, not a {kind}. Load it as that.")

@@ -61,11 +61,9 @@ def check_count(name: str, value: Any, least: int = 1, most: int | None = None) 
 
 
 def check_sizes(settings: Mapping[Any, Any]) -> None:
-    """Hold each setting that `SIZE_LIMITS` names to its limit, in nested mappings too."""
+    """Hold each setting that `SIZE_LIMITS` names to its limit, whether or not anything else checks it."""
     for name, value in settings.items():
-        if isinstance(value, Mapping):
-            check_sizes(value)
-        elif name in SIZE_LIMITS and isinstance(value, int) and value > SIZE_LIMITS[name]:
+        if name in SIZE_LIMITS and isinstance(value, int) and value > SIZE_LIMITS[name]:
             check_count(name, value)
 
 

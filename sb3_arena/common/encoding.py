@@ -16,9 +16,15 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
+from sb3_arena.common.checks import MAX_DEPTH
+
 Class = TypeVar("Class", bound=type)
+
+#: Over all the spaces in a file, with discrete values counted as one-hot. A 1080p picture has 6 million.
+MAX_SPACE_VALUES = 2**24
 
 
 def _box_arguments(box: spaces.Box) -> dict[str, Any]:
@@ -55,6 +61,7 @@ _OBJECTS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[..., A
     "MultiDiscrete": (spaces.MultiDiscrete, _integer_space_arguments("nvec"), spaces.MultiDiscrete),
     "MultiBinary": (spaces.MultiBinary, lambda space: {"n": space.n}, spaces.MultiBinary),
     "Dict": (spaces.Dict, lambda space: {"spaces": list(space.items())}, spaces.Dict),
+    "Tuple": (spaces.Tuple, lambda space: {"spaces": list(space.spaces)}, spaces.Tuple),
     "ConstantSchedule": (ConstantSchedule, vars, ConstantSchedule),
     "LinearSchedule": (LinearSchedule, vars, LinearSchedule),
     "FloatSchedule": (FloatSchedule, vars, FloatSchedule),
@@ -62,7 +69,14 @@ _OBJECTS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[..., A
 _CLASSES: dict[str, type] = {
     **{f"nn.{name}": getattr(th.nn, name) for name in [*th.nn.modules.activation.__all__, "Identity"]},
     **{f"optim.{name}": kind for name, kind in vars(th.optim).items() if isinstance(kind, type)},
-    "RMSpropTFLike": RMSpropTFLike,
+    **{kind.__name__: kind for kind in (RMSpropTFLike, CombinedExtractor, FlattenExtractor, NatureCNN)},
+}
+# A few bytes can describe a space of any size. tag: its size, from its constructor's arguments
+_SPACE_SIZES: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "Box": lambda arguments: np.prod(arguments["shape"], dtype=float),
+    "Discrete": lambda arguments: arguments["n"],
+    "MultiDiscrete": lambda arguments: np.sum(arguments["nvec"], dtype=float),
+    "MultiBinary": lambda arguments: np.prod(arguments["n"], dtype=float),
 }
 
 
@@ -81,6 +95,10 @@ def saved_as(tag: str) -> Callable[[Class], Class]:
 
 class NeedsPickleError(ValueError):
     """The value holds a user's own function or class."""
+
+
+class TooLargeError(ValueError):
+    """A file holds something beyond our limits. The message completes "The file ..."."""
 
 
 def encode(value: Any, tensors: dict[str, th.Tensor]) -> Any:
@@ -112,29 +130,46 @@ def encode(value: Any, tensors: dict[str, th.Tensor]) -> Any:
     return {"$": "pickle", "value": base64.b64encode(cloudpickle.dumps(value)).decode()}
 
 
-def decode(data: Any, tensors: dict[str, th.Tensor], allow_pickle: bool = False) -> Any:
-    """Undo `encode`."""
-    if isinstance(data, list):
-        return [decode(item, tensors, allow_pickle) for item in data]
-    if not isinstance(data, dict):
-        return data
-    if "$" not in data:
-        return {key: decode(item, tensors, allow_pickle) for key, item in data.items()}
-    value = decode(data["value"], tensors, allow_pickle)
-    match data["$"]:
-        case "float":
-            return float(value)
-        case "dict":
-            return dict(value)
-        case "array":
-            return tensors[value].numpy()
-        case "tensor":
-            return tensors[value]
-        case "class":
-            return _CLASSES[value]
-        case "pickle":
-            if not allow_pickle:
-                raise NeedsPickleError
-            return cloudpickle.loads(base64.b64decode(value))
-        case tag:
-            return _OBJECTS[tag][2](**value)
+class Decoder:
+    """Undoes `encode` for the values of one file, and holds them together to the limits.
+
+    :param tensors: the arrays that `encode` moved out of the values.
+    :param allow_pickle: accept a user's own functions and classes, which runs code from the file.
+    """
+
+    def __init__(self, tensors: dict[str, th.Tensor], allow_pickle: bool = False) -> None:
+        self.tensors, self.allow_pickle = tensors, allow_pickle
+        self.n_space_values = 0.0
+
+    def decode(self, data: Any, depth: int = 0) -> Any:
+        if not isinstance(data, list | dict):
+            return data
+        if depth > 3 * MAX_DEPTH:  # A tuple or a space takes three levels of JSON.
+            raise TooLargeError(f"has values nested more than {MAX_DEPTH} levels deep, which is the limit")
+        if isinstance(data, list):
+            return [self.decode(item, depth + 1) for item in data]
+        if "$" not in data:
+            return {key: self.decode(item, depth + 1) for key, item in data.items()}
+        return self._object(data["$"], self.decode(data["value"], depth + 1))
+
+    def _object(self, tag: str, value: Any) -> Any:
+        match tag:
+            case "float":
+                return float(value)
+            case "dict":
+                return dict(value)
+            case "array":
+                return self.tensors[value].numpy()
+            case "tensor":
+                return self.tensors[value]
+            case "class":
+                return _CLASSES[value]
+            case "pickle":
+                if not self.allow_pickle:
+                    raise NeedsPickleError
+                return cloudpickle.loads(base64.b64decode(value))
+        if tag in _SPACE_SIZES:
+            self.n_space_values += _SPACE_SIZES[tag](value)
+            if not self.n_space_values <= MAX_SPACE_VALUES:
+                raise TooLargeError(f"has spaces of more than {MAX_SPACE_VALUES:,} values, which is the limit")
+        return _OBJECTS[tag][2](**value)

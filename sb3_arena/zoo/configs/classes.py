@@ -55,7 +55,7 @@ def resolve_class(key: str, name: object) -> type:
     base_module, _, base_name = base_path.rpartition(".")
     base = getattr(importlib.import_module(base_module), base_name)
     if not isinstance(name, str):
-        raise ValueError(f"{key} must be the name of a {base_name} class, got {name!r}.")
+        raise ValueError(f"{key} must be the name of a {base_name} class, got {name!r:.80}.")
 
     def fits(found: object) -> bool:
         return isinstance(found, type) and issubclass(found, base)

@@ -1,6 +1,7 @@
 """A config: one section of a zoo file, checked against the algorithm and env that it is for."""
 
 import copy
+import inspect
 import json
 from collections.abc import Mapping
 from functools import partial
@@ -9,19 +10,31 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import StopTrainingOnNoModelImprovement, StopTrainingOnRewardThreshold
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_arena.common.checks import check_choice, check_count, check_number, unknown_name
+from sb3_arena.common.checks import (
+    MAX_DEPTH,
+    check_array_size,
+    check_choice,
+    check_count,
+    check_number,
+    check_sizes,
+    hidden_layers,
+    unknown_name,
+)
 from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS, algorithm_class, config_file
 from sb3_arena.zoo.configs.arguments import LINEAR_PREFIX, Signature, check_arguments, convert, realise, signature_of
 from sb3_arena.zoo.configs.classes import resolve_class
-from sb3_arena.zoo.configs.env_ids import env_spec, full_id, is_unity, section_names
+from sb3_arena.zoo.configs.env_ids import env_spec, full_id, is_atari, is_unity, other_versions, section_names
 from sb3_arena.zoo.configs.expressions import expand
 from sb3_arena.zoo.configs.yaml_file import read_yaml
 
 DEFAULT_TIMESTEPS = 100_000
+MAX_WRAPPERS = 100
 NOISE_TYPES = ("normal", "ornstein-uhlenbeck")
 POLICY_KEYS = ("policy", "policy_kwargs")
 
@@ -96,10 +109,22 @@ class Config:
         self.evaluation_callbacks = [make for make in callbacks if issubclass(make.func, _AFTER_EVALUATION)]
         self.callbacks = [make for make in callbacks if make not in self.evaluation_callbacks]
         self._arguments = self._constructor_arguments()
+        #: The policy's settings that the user chose, as opposed to those from an algorithm's default file.
+        self._chosen_policy = {"policy": self.policy} if self.policy else {}
+        self._chosen_policy.update(self._arguments.get("policy_kwargs", {}))
+
+        # An overlay starts from these, since it may take away the wrapper that skips.
+        self._given = self.values
+        if "frameskip" not in self.env_kwargs and self._skips_atari_frames():
+            self.values = overlay(self.values, {"env_kwargs.frameskip": 1})  # Or the two skips would multiply.
+            self.env_kwargs["frameskip"] = 1
 
     def overlay(self, values: Mapping[str, Any]) -> "Config":
         """A new config with these values laid over ours. ``policy_kwargs.net_arch`` sets one key of a mapping."""
-        return Config(self.algo, self.env_id, overlay(self.values, values), self.source)
+        config = Config(self.algo, self.env_id, overlay(self._given, values), self.source)
+        config._choose_only(_policy_settings(values))
+        config._chosen_policy = {**self._chosen_policy, **config._chosen_policy}
+        return config
 
     def continuing(self, parent: Mapping[str, Any]) -> "Config":
         """Our config as it applies to a model that was trained with ``parent``.
@@ -107,8 +132,23 @@ class Config:
         The model keeps its policy, and any setting of the algorithm that we leave out.
         """
         kept = {key: value for key, value in parent.items() if key not in _ZOO_KEYS or key in POLICY_KEYS}
-        ours = {key: value for key, value in self.values.items() if key not in POLICY_KEYS}
-        return Config(self.algo, self.env_id, {**kept, **ours}, self.source)
+        ours = {key: value for key, value in self._given.items() if key not in POLICY_KEYS}
+        config = Config(self.algo, self.env_id, {**kept, **ours}, self.source)
+        config._chosen_policy = self._chosen_policy
+        return config
+
+    def check_policy_of(self, model: BaseAlgorithm) -> None:
+        """A trained model keeps its policy, so refuse a choice of the user's that it does not have."""
+        for name, chosen in self._chosen_policy.items():
+            if name == "policy":
+                chosen, present = self.algorithm.policy_aliases.get(chosen, chosen), model.policy_class
+            else:
+                present = model.policy_kwargs.get(name, getattr(model.policy, name, "not set"))
+            if expand(chosen) != expand(present):
+                raise ValueError(
+                    f"A trained model keeps its policy: its {name} is {present}, and cannot become {chosen}. "
+                    f"Leave {name} out, or train a new model."
+                )
 
     def fixed_by_checkpoint(self) -> dict[str, str]:
         """The values that a resumed run takes from its checkpoint, whatever its config says by then, as JSON."""
@@ -130,9 +170,25 @@ class Config:
     def __repr__(self) -> str:
         return f"Config({self.algo!r}, {self.env_id!r}, {self.values!r})"
 
+    def _choose_only(self, names: list[str]) -> None:
+        self._chosen_policy = {name: value for name, value in self._chosen_policy.items() if name in names}
+
+    def _skips_atari_frames(self) -> bool:
+        """Whether the env is ALE's, under a wrapper that skips frames as SB3's, Gymnasium's and the zoo's do."""
+        skips = [
+            parameter.default
+            for make in self.env_wrappers
+            for parameter in inspect.signature(make).parameters.values()
+            if parameter.name in ("frame_skip", "skip")
+        ]
+        return any(isinstance(skip, int) and skip > 1 for skip in skips) and is_atari(self.env_id)
+
     def _check_ranges(self) -> None:
+        check_sizes(self.values)
         check_count("n_timesteps", self.n_timesteps)
         check_count("n_envs", self.n_envs)
+        if issubclass(self.algorithm, OnPolicyAlgorithm):
+            check_array_size("n_steps x n_envs", self.values.get("n_steps", 1), self.n_envs)
         if self.frame_stack is not None:
             check_count("frame_stack", self.frame_stack)
         for key, value in self.values.items():
@@ -150,14 +206,17 @@ class Config:
     def _makers(self, key: str) -> list[partial]:
         """One function for each wrapper or callback under ``key``, with its arguments bound."""
         entries = self.values.get(key) or []
+        entries = entries if isinstance(entries, list) else [entries]
+        check_count(f"The number of entries under {key}", len(entries), least=0, most=MAX_WRAPPERS)
         makers: list[partial] = []
-        for entry in entries if isinstance(entries, list) else [entries]:
+        for entry in entries:
             if isinstance(entry, dict) and len(entry) != 1:
                 raise ValueError(f"Each {key} is one name, with its arguments indented below it, not {list(entry)}.")
             name, arguments = next(iter(entry.items())) if isinstance(entry, dict) else (entry, {})
             kind = resolve_class(key, name)
             signature = _without(signature_of(kind), "env", "venv")
             arguments = check_arguments(signature, arguments, kind.__name__, strict=False)
+            check_sizes({name: arguments[name] for name in arguments.keys() & {"n_stack", "stack_size"}})
             makers.append(partial(kind, **realise(signature, arguments)))
         return makers
 
@@ -166,11 +225,15 @@ class Config:
         policy_class = self.policy if isinstance(self.policy, type) else aliases[self.policy or next(iter(aliases))]
         policy_signature = signature_of(policy_class, inherited=True)
         policy_signature = _without(policy_signature, "observation_space", "action_space", "lr_schedule")
+        net_arch = (self.values.get("policy_kwargs") or {}).get("net_arch")
+        if isinstance(net_arch, list) and len(net_arch) == 1 and isinstance(net_arch[0], dict):
+            self.values["policy_kwargs"]["net_arch"] = net_arch[0]  # SB3 still takes this form from before 1.8.
         policy_kwargs = self._nested("policy_kwargs", policy_signature)
-        layers = policy_kwargs.get("net_arch") or []
-        for sizes in layers.values() if isinstance(layers, dict) else [layers]:
-            for size in sizes:
-                check_count("Each size in net_arch", size)
+        check_sizes(policy_kwargs)
+        for network in hidden_layers(policy_kwargs.get("net_arch") or []):
+            if network and self.algo not in OWN_ALGORITHMS and policy_class in aliases.values():
+                critic = "vf" if issubclass(self.algorithm, OnPolicyAlgorithm) else "qf"
+                check_choice(f"{self.algo} net_arch key", network, ["pi", critic])  # SB3 would ignore any other.
 
         own_keys = signature_of(self.algorithm, inherited=True).types
         if "noise_type" not in own_keys and self.values.get("noise_type"):
@@ -197,22 +260,35 @@ def _env_signature(env_id: str) -> Signature:
     spec = env_spec(env_id)
     if spec is None:
         return Signature({}, takes_any=True)
+    entry = spec.entry_point or spec.vector_entry_point
     try:
-        creator: Any = load_env_creator(entry) if isinstance(entry := spec.entry_point, str) else entry
+        creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
     except (ImportError, gym.error.Error) as error:
         raise ValueError(f"Cannot make {env_id}: {error}") from error
-    own = signature_of(creator)
+    own = signature_of(creator) if spec.entry_point else _without(signature_of(creator), "num_envs")
     return Signature({"max_episode_steps": int | None, "disable_env_checker": bool, **own.types}, own.takes_any)
 
 
 def overlay(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """``values`` with ``changes`` laid over them. A dotted key reaches into a mapping."""
     merged = dict(values)
-    for key, value in changes.items():
+    for key in sorted(changes, key=lambda key: key.count(".")):  # A whole mapping first, and then its entries.
         outer, dot, inner = key.partition(".")
-        below = merged.get(outer)
-        merged[outer] = overlay(below if isinstance(below, dict) else {}, {inner: value}) if dot else value
+        if not dot:
+            merged[key] = changes[key]
+            continue
+        check_count(f"The number of parts in {key:.40}", key.count(".") + 1, most=MAX_DEPTH)
+        below = expand(merged.get(outer), outer)
+        if below and not isinstance(below, dict | bool):
+            raise ValueError(f"{key} would drop {outer}: {below!r:.80}, which is no mapping. Set {outer} as a whole.")
+        merged[outer] = overlay(below if isinstance(below, dict) else {}, {inner: changes[key]})
     return merged
+
+
+def _policy_settings(changes: Mapping[str, Any]) -> list[str]:
+    """The entries of ``policy_kwargs`` that these changes set, and "policy" if they set that."""
+    changed = expand(overlay({}, changes))
+    return [*(changed.get("policy_kwargs") or ()), *(changed.keys() & {"policy"})]
 
 
 def env_changes(env_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -250,11 +326,34 @@ def load_config(
     name, values = read_section(path, algo, env_id) if path else ("", None)
     if name == "default" and not conf_file and algo not in OWN_ALGORITHMS:
         values = None  # rl_zoo3's tune nothing, and name MlpPolicy whatever the algorithm and the observations.
-    if values and name == "default" and is_unity(env_id):
-        values.pop("n_envs", None)  # A count of slots that suits a simulator would start as many players.
-    if values is None and path and conf_file:
-        nearest = unknown_name("section", env_id, read_yaml(path))
-        raise ValueError(f"{conf_file} has no section for this env, and none named default. {nearest}")
-    source = "the algorithm's defaults" if values is None else f"{path}{name and f' [{name}]'}"
     changes = {**(hyperparams or {}), **env_changes(env_kwargs)}
-    return Config(algo, env_id, overlay(values or {}, changes), source)
+    if values and name == "default" and is_unity(env_id) and "n_envs" not in changes:
+        n_envs = values.pop("n_envs", 1)  # A number of envs that suits a simulator would start as many players.
+        if conf_file and n_envs != 1:
+            raise ValueError(
+                f"The default section of {conf_file} would start {n_envs} Unity players. "
+                "Give n_envs in a section named unity, or with -params."
+            )
+    source = "the algorithm's defaults" if values is None else f"{path}{name and f' [{name}]'}"
+    if path and (values is None or name == "default"):
+        sections = read_yaml(path)
+        others = " and ".join(other_versions(env_id, sections)[:5])
+        hint = f"has a section for {others}, not for {env_id}; to use it, copy it under that id into a --conf-file"
+        if values is None and conf_file:
+            nearest = f"It {hint}." if others else unknown_name("section", env_id, sections)
+            raise ValueError(f"{conf_file} has no section for this env, and none named default. {nearest}")
+        source += f"; {path.name if values else path} {hint}" if others else ""
+
+    config = Config(algo, env_id, overlay(values or {}, changes), source)
+    if not conf_file:
+        config._choose_only(_policy_settings(changes))
+    if path and path.with_name("args.yml").exists() and not name and "env_kwargs" not in changes:
+        return _as_it_was_run(config)
+    return config
+
+
+def _as_it_was_run(config: Config) -> Config:
+    """A run's own config records the frameskip that we set. Without one, ALE skipped too, and the model expects it."""
+    if config.values is config._given:
+        return config
+    return config.overlay({"env_kwargs.frameskip": env_spec(config.env_id).kwargs.get("frameskip", 4)})  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 """What an env id implies: its folder name, its config section, and how to evaluate on it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from gymnasium.envs.registration import EnvSpec
 
 #: Ids that start with one of these and a colon belong to an adapter, not to Gymnasium's registry.
-ADAPTERS = ("unity", "pettingzoo")
+ADAPTERS = ("unity", "pettingzoo", "envpool")
 UNITY_EDITOR = "unity:"
 
 
@@ -55,12 +56,27 @@ def _entry_point(env_id: str) -> str:
     return str(spec.entry_point) if spec else ""
 
 
+def is_atari(env_id: str) -> bool:
+    return "AtariEnv" in _entry_point(env_id)
+
+
 def section_names(env_id: str) -> list[str]:
     """The config sections that can serve this env, best first."""
     family = [prefix for prefix in ADAPTERS if env_id.startswith(f"{prefix}:")]
-    if "AtariEnv" in _entry_point(env_id):
+    if is_atari(env_id):
         family = ["atari"]
-    return [env_id, _short_id(env_id), *family, "default"]
+    # envpool plays the same tasks as Gymnasium, under the same names.
+    return [env_id, _short_id(env_id), env_id.removeprefix("envpool:"), *family, "default"]
+
+
+def other_versions(env_id: str, sections: Iterable[object]) -> list[str]:
+    """The sections that name this env but for its version, or its capitals: Hopper-v4 for Hopper-v5."""
+
+    def task(name: str) -> str:
+        return re.sub(r"[-_]v\d+$", "", _short_id(name).removeprefix("envpool:").lower())
+
+    wanted = task(env_id)
+    return [name for name in sections if isinstance(name, str) and task(name) == wanted]
 
 
 def plays_deterministically(env_id: str) -> bool:

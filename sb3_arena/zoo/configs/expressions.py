@@ -2,11 +2,13 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
+from sb3_arena.common.checks import MAX_DEPTH
 from sb3_arena.zoo.configs.classes import CLASS_KEYS
-from sb3_arena.zoo.configs.yaml_file import MAX_DEPTH, parse_yaml
+from sb3_arena.zoo.configs.yaml_file import MAX_VALUES, parse_yaml
 
 MAX_CHARACTERS = 10_000
 
@@ -17,7 +19,7 @@ def parse_expression(text: str, key: str) -> Any:
         raise ValueError(f"{key} is longer than {MAX_CHARACTERS:,} characters. Write it as a YAML mapping.")
     try:
         tree = ast.parse(text.strip(), mode="eval")
-    except (SyntaxError, RecursionError, MemoryError) as error:
+    except (SyntaxError, RecursionError, MemoryError, ValueError) as error:
         raise ValueError(f"{key}: cannot read {text[:80]!r}: {getattr(error, 'msg', 'nested too deeply')}.") from None
     return _read(tree.body, key, text.strip(), depth=0)
 
@@ -38,8 +40,10 @@ def _read(node: ast.expr | None, key: str, text: str, depth: int) -> Any:
             return _read_mapping([_read(name, key, text, depth + 1) for name in keys], values, text, depth)
         case ast.Name(id="true" | "false" | "null" as word):  # JSON
             return {"true": True, "false": False}.get(word)
-        case ast.Name() | ast.Attribute() if key in CLASS_KEYS:
-            return ast.get_source_segment(text, node)
+        case ast.Name(id=name) if key in CLASS_KEYS:
+            return name
+        case ast.Attribute(value=ast.Name() | ast.Attribute() as module, attr=name) if key in CLASS_KEYS:
+            return f"{_read(module, key, text, depth + 1)}.{name}"
     found = ast.get_source_segment(text, node) if node else text
     raise ValueError(
         f"{key}: {found!r:.80} is not a value. A config is never run: use numbers, quoted text, lists and dict(...)."
@@ -57,16 +61,19 @@ def _read_mapping(keys: list[Any], values: list[ast.expr], text: str, depth: int
 
 def expand(value: Any, key: str = "") -> Any:
     """A copy of ``value`` in which each ``dict(...)`` or ``{...}`` string is a mapping and each tuple a list."""
+    return _expand(value, key, 0, count(1))
+
+
+def _expand(value: Any, key: str, depth: int, counter: Iterator[int]) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("dict(", "{") if _takes_mapping(key) else "dict("):
+        value = parse_expression(value, key)
+    if next(counter) > MAX_VALUES or depth > MAX_DEPTH:
+        raise ValueError(f"{key}: a config may hold at most {MAX_VALUES:,} values, in at most {MAX_DEPTH} levels.")
     if isinstance(value, dict):
-        return {name: expand(item, str(name)) for name, item in value.items()}
+        return {name: _expand(item, str(name), depth + 1, counter) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [expand(item, key) for item in value]
-    if isinstance(value, str):
-        if value.lstrip().startswith("dict(") or (value.lstrip().startswith("{") and _takes_mapping(key)):
-            return parse_expression(value, key)
-        if value == "None":
-            return None
-    return value
+        return [_expand(item, key, depth + 1, counter) for item in value]
+    return None if isinstance(value, str) and value == "None" else value
 
 
 def _takes_mapping(key: str) -> bool:

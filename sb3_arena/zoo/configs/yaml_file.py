@@ -2,25 +2,29 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
+from yaml.composer import Composer
 
+from sb3_arena.common.checks import MAX_DEPTH
 from sb3_arena.common.files import atomic_write
 
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
-MAX_VALUES = 200_000
+MAX_CHARACTERS = 1_000_000
+MAX_VALUES = 50_000
+_LONGEST_NUMBER = 400  # No float has more digits before its point.
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9][0-9_]*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
-_FLOAT = re.compile(rf"[-+]?(({_DIGITS}\.?[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$")
+_FLOAT = re.compile(rf"[-+]?(({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$")
 
 
 def parse_number(text: str) -> int | float | None:
     """The number that ``text`` spells in decimal (``1e5``, ``1_000`` and ``010`` included), or None."""
     text = text.strip()
+    if len(text) > _LONGEST_NUMBER:
+        return None
     if _INTEGER.match(text):
         return int(text.replace("_", ""))
     if _FLOAT.match(text):
@@ -28,13 +32,25 @@ def parse_number(text: str) -> int | float | None:
     return None
 
 
-class _Loader(yaml.SafeLoader):
-    """A safe loader with decimal numbers, no dates, no duplicate keys, and limits that count every alias."""
+class _Extent(NamedTuple):
+    """What a node comes to once its aliases are expanded."""
+
+    n_values: int
+    n_characters: int
+    depth: int
+
+
+class _Loader(Composer, yaml.CSafeLoader):
+    """A safe loader with decimal numbers, no dates, no duplicate keys, and limits that count every alias.
+
+    libyaml parses, which is ten times quicker than Python. The nodes are put together here, where they can be counted.
+    """
 
     def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = 0
-        self._extents: dict[int, tuple[int, int]] = {}  # id of a finished node -> (values in it, its depth)
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self._depth = self._n_values = self._n_characters = 0
+        self._extents: dict[Any, _Extent] = {}  # of each finished node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0] and parse_number(value) is not None:
@@ -43,29 +59,36 @@ class _Loader(yaml.SafeLoader):
         # YAML 1.1 would read 1:30 as 90, and 2024-01-02 as a date.
         return _TAG + "str" if tag.removeprefix(_TAG) in ("int", "float", "timestamp", "value") else tag
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark
-        is_alias = self.check_event(yaml.AliasEvent)
-        self._depth += 1
-        _require(self._depth <= MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep", mark)
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if is_alias:
-            _require(id(node) in self._extents, "an alias refers to the block that it is in", mark)
+    def compose_node(self: Any, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        mark = event.start_mark
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            _require(node in self._extents, "an alias refers to the block that it is in", mark)
+            self._count(self._extents[node], mark)
             return node
 
-        children = []
+        n_values, n_characters = self._n_values, self._n_characters
+        self._count(_Extent(1, len(getattr(event, "value", "")), 1), mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
             _refuse_duplicate_keys(node)
             children = [child for pair in node.value for child in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            children = node.value
-        size = 1 + sum(self._extents[id(child)][0] for child in children)
-        depth = 1 + max((self._extents[id(child)][1] for child in children), default=0)
-        _require(size <= MAX_VALUES, f"holds more than {MAX_VALUES:,} values once its aliases are expanded", mark)
-        _require(depth <= MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep", mark)
-        self._extents[id(node)] = (size, depth)
+        depth = 1 + max((self._extents[child].depth for child in children), default=0)
+        self._extents[node] = _Extent(self._n_values - n_values, self._n_characters - n_characters, depth)
         return node
+
+    def _count(self, extent: _Extent, mark: Any) -> None:
+        self._n_values += extent.n_values
+        self._n_characters += extent.n_characters
+        if self._depth + extent.depth > MAX_DEPTH:
+            _require(False, f"nested more than {MAX_DEPTH} levels deep", mark)
+        if self._n_values > MAX_VALUES or self._n_characters > MAX_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values" if self._n_values > MAX_VALUES else f"{MAX_CHARACTERS:,} characters"
+            _require(False, f"holds more than {limit} once its aliases are expanded", mark)
 
 
 def _require(condition: bool, problem: str, mark: Any) -> None:
@@ -85,7 +108,7 @@ def _refuse_duplicate_keys(node: yaml.MappingNode) -> None:
 
 def _number(loader: Any, node: Any) -> int | float:
     number = parse_number(loader.construct_scalar(node))
-    _require(number is not None, f"{node.value!r} is not a number", node.start_mark)
+    _require(number is not None, f"{node.value!r:.80} is not a number", node.start_mark)
     return number  # type: ignore[return-value]
 
 
@@ -113,10 +136,10 @@ _Loader.add_constructor(None, _refuse_tag)
 
 def parse_yaml(text: str, source: str) -> Any:
     """Parse ``text``. Any fault becomes a one-line ValueError that starts with ``source``."""
-    indents = [re.match(r"[ \t]*(?=[^\s#])|", line)[0] for line in text.split("\n")]  # type: ignore[index]
-    tabbed = [number for number, indent in enumerate(indents, 1) if "\t" in indent]
-    if tabbed and any(indent.startswith(" ") for indent in indents):
-        raise ValueError(f"{source}, line {tabbed[0]}: indented with a tab, but other lines with spaces. Use spaces.")
+    tabbed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
+    if tabbed and re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
+        number = text.count("\n", 0, tabbed.start()) + 1
+        raise ValueError(f"{source}, line {number}: indented with a tab, but other lines with spaces. Use spaces.")
     try:
         return yaml.load(text.expandtabs(), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -131,13 +154,13 @@ def read_yaml(path: str | Path) -> dict[Any, Any]:
     """The mapping in a YAML file."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
+            text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(text) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES:,} characters, the limit for a YAML file.")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{path} is larger than {MAX_CHARACTERS:,} characters, the limit for a YAML file.")
     data = parse_yaml(text, str(path))
     if data is None:
         raise ValueError(f"{path} is empty. It should hold `key: value` lines.")

@@ -1,7 +1,5 @@
 """Learning curves from run folders, as numbers: reading, smoothing, and averaging over seeds."""
 
-import io
-import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_arena.zoo.configs.yaml_file import read_yaml
+from sb3_arena.zoo.runs.monitor_file import read_monitor_file
 from sb3_arena.zoo.runs.run_folder import RunFolder
 
 N_POINTS = 500
@@ -23,31 +22,21 @@ class Curve(NamedTuple):
 
 def read_episodes(folder: Path) -> dict[str, np.ndarray]:
     """A run's training episodes in the order they ended: reward, length, and the step, count and time of each."""
-    tables, starts = [np.empty((0, 4))], []
-    for path in sorted(folder.glob("*monitor.csv")):
-        text = path.read_bytes()
-        file = io.BytesIO(text[: text.rfind(b"\n") + 1])  # A run in progress may be halfway through a row.
-        header, names = file.readline(), file.readline().decode().strip().split(",")
-        if file.tell() == len(file.getbuffer()):
-            continue
-        try:
-            starts.append(json.loads(header[1:])["t_start"])
-            # SB3's own monitors do not record the step.
-            columns = [names.index(name) for name in ("r", "l", "t", "timesteps" if "timesteps" in names else "l")]
-            table = np.loadtxt(file, delimiter=",", usecols=columns, ndmin=2, quotechar='"')
-        except (ValueError, KeyError) as error:
-            raise ValueError(f"{path} is damaged or not a monitor file: {error}") from error
-        table[:, 2] += starts[-1] - starts[0]
-        table[:, 3] *= "timesteps" in names
-        tables.append(table)
+    files = [read_monitor_file(path) for path in sorted(folder.glob("*monitor.csv"))]
+    first_start = min((header["t_start"] for header, _ in files), default=0.0)
+    tables = [np.empty((0, 4))]
+    for header, columns in files:
+        time = columns["t"] + (header["t_start"] - first_start)
+        steps = columns.get("timesteps", np.zeros_like(time))  # SB3's own monitors do not record the step.
+        tables.append(np.column_stack([columns["r"], columns["l"], time, steps]))
     rows = np.concatenate(tables)
-    reward, length, time, steps = (rows[np.argsort(rows[:, 2], kind="stable")] if len(starts) > 1 else rows).T
+    reward, length, time, steps = (rows[np.argsort(rows[:, 2], kind="stable")] if len(files) > 1 else rows).T
     return {
         "reward": reward,
         "length": length,
         "steps": steps if steps.all() else length.cumsum(),
         "episodes": np.arange(1, len(rows) + 1),
-        "time": time - (min(starts) - starts[0] if starts else 0),
+        "time": time,
     }
 
 
