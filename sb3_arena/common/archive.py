@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import stable_baselines3
 import torch as th
 
-from sb3_arena.common.checks import check_sizes, count_weights, hidden_layers
+from sb3_arena.common.checks import check_sizes, count_weights
 from sb3_arena.common.encoding import Decoder, NeedsPickleError, TooLargeError, encode
 from sb3_arena.common.files import atomic_write
 
@@ -178,12 +178,17 @@ def _decode(decoder: Decoder, name: str, value: Any, label: str) -> Any:
 def _check_settings(entries: dict[str, Any], n_stored: int) -> None:
     """The model is built from these before it is given its weights, so a small file must not ask for a large one."""
     check_sizes(entries)
-    try:
-        networks = hidden_layers((entries.get("policy_kwargs") or {}).get("net_arch"))
-    except ValueError:
-        return  # The policy will refuse it, unless it is a user's and has a form of its own.
-    if any(count_weights([1, *sizes]) > n_stored + _SPARE_WEIGHTS for sizes in networks.values()):
+    if _least_weights((entries.get("policy_kwargs") or {}).get("net_arch")) > n_stored + _SPARE_WEIGHTS:
         raise TooLargeError("has a net_arch with more weights than it holds")
+
+
+def _least_weights(net_arch: Any) -> int:
+    """Those of its largest network. Any form passes, since a user's policy may have one of its own."""
+    parts = list(net_arch.values()) if isinstance(net_arch, dict) else net_arch
+    if not isinstance(parts, list | tuple):
+        return 0
+    sizes = [] if isinstance(net_arch, dict) else [max(size, 0) for size in parts if isinstance(size, int)]
+    return max([count_weights([0, *sizes]), *map(_least_weights, parts)])
 
 
 def _check_header(data: dict[str, Any], kind: str, label: str) -> None:
