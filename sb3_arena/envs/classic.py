@@ -25,12 +25,19 @@ class ClassicControl(BatchedEnv):
     step_physics: Callable[[np.ndarray, np.ndarray], physics.Outcome]
 
     def __init__(self, n_envs: int, max_episode_steps: int | None = None) -> None:
-        self._original: Any = gym.make(self.env_id, render_mode="rgb_array").unwrapped
+        self._original = self._make_original()
         super().__init__(n_envs, self._original.observation_space, self._original.action_space, max_episode_steps)
         self.metadata["render_fps"] = self._original.metadata["render_fps"]
         self.state = np.zeros((n_envs, len(self.start_spread)))
         self._start_low = np.subtract(self.start_centre, self.start_spread)
         self._start_width = np.multiply(2, self.start_spread)
+
+    def _make_original(self) -> Any:
+        return gym.make(self.env_id, render_mode="rgb_array").unwrapped
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Once it has drawn, the original holds pygame objects, which cannot be pickled.
+        return {**vars(self), "_original": self._make_original()}
 
     def _start(self, slots: np.ndarray) -> np.ndarray:
         starts = self._start_low + self._start_width * self.rng.random((len(slots), len(self.start_spread)))

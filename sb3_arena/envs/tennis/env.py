@@ -58,6 +58,10 @@ class BatchedTennis(BatchedEnv):
             infos[slot]["match_score"] = max(self.scores[slot].tolist())
         return infos
 
+    def match_scores(self) -> np.ndarray:
+        """Each match's score so far."""
+        return self.scores.max(1)
+
     def _draw(self, slot: int) -> np.ndarray:
         return draw(self.bodies[slot])
 

@@ -272,6 +272,10 @@ class UnityVecEnv(VecEnv):
             }
             self._totals[slot], self._starts[slot] = 0, self._n_steps
 
+    def match_scores(self) -> np.ndarray:
+        """The score so far of each slot's episode."""
+        return np.array([self._score(totals) for totals in self._totals]) if self._score else self._totals[:, 0].copy()
+
     def _observe(self) -> VecEnvObs:
         self._parts = self._layout.observe(self._stage.readings())
         return self._join(self._parts)
