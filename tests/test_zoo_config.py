@@ -100,6 +100,8 @@ def alias_bomb(merge):
         ("a: [" + "1," * 60_000 + "]", "more than 50,000 values"),
         (CLEAN.replace("100000", "9" * 60_000 + "x"), "n_timesteps must be a whole number"),
         (CLEAN.replace("100000", "9" * 60_000), "n_timesteps must be a whole number"),
+        (CLEAN + "  callback: " + "a." * 4000 + "b", "not the name of an importable module"),
+        ("%TAG !a! b\n---\n" + CLEAN, "%TAG lines are not supported"),
         (aliased_expression(10_000), "more than 1,000,000 characters once its aliases"),
         (aliased_expression(20), "at most 50,000 values"),
         ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40)), "more than 32 levels"),

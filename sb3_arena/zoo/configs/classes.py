@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
-from sb3_arena.common.checks import unknown_name
+from sb3_arena.common.checks import MAX_DEPTH, unknown_name
 
 _SB3 = "stable_baselines3.common."
 
@@ -27,8 +27,8 @@ _SHORT_MODULES = {"nn": "torch.nn", "optim": "torch.optim", "th": "torch", "gym"
 def import_module(name: str, wanted_by: str) -> ModuleType:
     """Import a module that a user named, with a one-line error if it is not there."""
     # Importing a package's __main__ would run its program.
-    if not re.fullmatch(r"((?!__)\w+\.)*(?!__)\w+", name):
-        raise ValueError(f"{wanted_by}: {name!r} is not the name of an importable module.")
+    if not re.fullmatch(rf"((?!__)\w+\.){{,{MAX_DEPTH}}}(?!__)\w+", name):
+        raise ValueError(f"{wanted_by:.200}: {name!r:.200} is not the name of an importable module.")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

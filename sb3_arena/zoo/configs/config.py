@@ -298,10 +298,18 @@ def env_changes(env_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def read_section(path: str | Path, algo: str, env_id: str) -> tuple[str, dict[str, Any] | None]:
     """The name and values of the section that serves the env, or None. A file with no sections serves every env."""
+    return _pick_section(_read_file(path), path, algo, env_id)
+
+
+def _read_file(path: str | Path) -> dict[Any, Any]:
     if Path(path).suffix == ".py":
         raise ValueError(f"{path} is Python, and a config is never run. Write its values in a .yml file.")
-    data = read_yaml(path)
-    keys = [key for key in data if key in _config_signature(algorithm_class(algo)).types]
+    return read_yaml(path)
+
+
+def _pick_section(data: dict[Any, Any], path: object, algo: str, env_id: str) -> tuple[str, dict[str, Any] | None]:
+    known = _config_signature(algorithm_class(algo)).types
+    keys = [key for key in data if key in known]
     name = next((name for name in section_names(env_id) if name in data), None)
     if name is None:
         return "", expand(data) if keys else None
@@ -323,7 +331,8 @@ def load_config(
     algorithm_class(algo)
     env_id = full_id(env_id)
     path = config_file(algo, conf_file)
-    name, values = read_section(path, algo, env_id) if path else ("", None)
+    sections = _read_file(path) if path else {}
+    name, values = _pick_section(sections, path, algo, env_id)
     if name == "default" and not conf_file and algo not in OWN_ALGORITHMS:
         values = None  # rl_zoo3's tune nothing, and name MlpPolicy whatever the algorithm and the observations.
     changes = {**(hyperparams or {}), **env_changes(env_kwargs)}
@@ -336,7 +345,6 @@ def load_config(
             )
     source = "the algorithm's defaults" if values is None else f"{path}{name and f' [{name}]'}"
     if path and (values is None or name == "default"):
-        sections = read_yaml(path)
         others = " and ".join(other_versions(env_id, sections)[:5])
         hint = f"has a section for {others}, not for {env_id}; to use it, copy it under that id into a --conf-file"
         if values is None and conf_file:

@@ -140,6 +140,8 @@ def parse_yaml(text: str, source: str) -> Any:
     if tabbed and re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
         number = text.count("\n", 0, tabbed.start()) + 1
         raise ValueError(f"{source}, line {number}: indented with a tab, but other lines with spaces. Use spaces.")
+    if re.search(r"%TAG\s+!", text):  # libyaml compares each with all before it, before we could count them.
+        raise ValueError(f"{source}: %TAG lines are not supported; write plain values.")
     try:
         return yaml.load(text.expandtabs(), _Loader)
     except yaml.MarkedYAMLError as error:
