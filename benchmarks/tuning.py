@@ -145,9 +145,9 @@ def overhead() -> str:
         outcome.runs[0]["seconds"] = time.perf_counter() - start
         return outcome
 
-    def timed_sample(search, seed):
+    def timed_sample(*arguments):
         start = time.perf_counter()
-        params = sample(search, seed)
+        params = sample(*arguments)
         sampling.append(time.perf_counter() - start)
         return params
 

@@ -3,6 +3,8 @@ import math
 import re
 import runpy
 import shlex
+import shutil
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 LEVELS = {"env_kwargs.level": {"low": 1, "high": 10}}
 QUICK = {"n_timesteps": 40, "n_seeds": 2, "n_final_seeds": 2, "n_finalists": 1, "eval_episodes": 1, "verbose": 0}
+SMALL = {"n_envs": 1, "pop_size": 2, "n_top": 1, "n_eval_episodes": 1}
 SCORE = Scoring("score", None, 1, 4)
 SCRIPTS = Path(__file__).parent.parent / "tuning"
 
@@ -42,9 +45,7 @@ def starting_config(in_empty_folder):  # noqa: F811
 
 
 def tune_dial(space=LEVELS, **settings):
-    return tune(
-        "cem", DIAL, **{**QUICK, "space": space, "conf_file": "plain.yml", "hyperparams": {"pop_size": 2}, **settings}
-    )
+    return tune("cem", DIAL, **{**QUICK, "space": space, "conf_file": "plain.yml", "hyperparams": SMALL, **settings})
 
 
 def in_state(result, state):
@@ -52,7 +53,7 @@ def in_state(result, state):
 
 
 def dial(**env_kwargs):
-    return Config("cem", DIAL, {"n_timesteps": 40, "pop_size": 2, "env_kwargs": env_kwargs})
+    return Config("cem", DIAL, {"n_timesteps": 40, **SMALL, "env_kwargs": env_kwargs})
 
 
 def test_a_study_finds_the_best_prunes_the_hopeless_and_writes_its_files_and_plots():
@@ -72,7 +73,7 @@ def test_a_study_finds_the_best_prunes_the_hopeless_and_writes_its_files_and_plo
     assert all((result.folder / name).read_bytes()[1:4] == b"PNG" for name in ("history.png", "importance.png"))
     stored = optuna.load_study(study_name="cem-Dial-v0", storage=f"sqlite:///{result.folder}/study.db")
     assert stored.best_trial.number == result.best.trial.number
-    assert stored.user_attrs["sb3_arena"]["format_version"] == 1
+    assert stored.user_attrs["sb3_arena"]["format_version"] == 2
 
 
 def test_the_figure_of_a_lucky_winner_comes_down_on_fresh_seeds():
@@ -85,9 +86,9 @@ def test_the_figure_of_a_lucky_winner_comes_down_on_fresh_seeds():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--algo cem --env Pendulum-v1 -n 4000 -params pop_size:4 n_envs:4",
-        "--algo reinforce --env CartPole-v1 -n 3000 --target-score 60 --n-evaluations 20",
-        "--algo maddpg --env sb3_arena/Tennis-v0 -n 300 -params learning_starts:200",
+        "--algo cem --env Pendulum-v1 -n 4000 -params pop_size:4 n_top:2 n_envs:4",
+        "--algo reinforce --env CartPole-v1 -n 1500 --target-score 40 --n-evaluations 10",
+        "--algo maddpg --env sb3_arena/Tennis-v0 -n 120 -params learning_starts:100 --eval-episodes 3",
         "--algo a2c --env CartPole-v1 -n 100 -params n_envs:2 --space space.yml",
     ],
 )
@@ -97,13 +98,57 @@ def test_train_replays_the_winner_and_any_trial(cli, flags):  # noqa: F811
     for output in cli(command).out, cli(f"{command} --trial-id 1").out:
         claim, replay = re.search(r"which (?:scores|reaches the target in) (\S+?)(?: steps)?:\n(.*)", output).groups()
         trained = cli(" ".join(shlex.split(replay)[1:])).out
-        assert f"Score: {claim} +/-" in trained or f"target of 60. Trained for {claim} steps" in trained
+        assert f"Score: {claim} " in trained or f"target of 40. Trained for {claim} steps" in trained
 
 
-def test_asking_for_a_trial_starts_no_study(cli):  # noqa: F811
-    command = "tune --algo cem --env CartPole-v1 --n-trials 1 --n-seeds 1 --n-final-seeds 2 --n-finalists 1"
-    assert "no study cem-CartPole-v1" in cli(f"{command} --trial-id 3", 1).err
-    assert "Tuning cem" in cli(f"{command} -n 1000").out
+def test_a_run_plays_as_many_episodes_as_its_noise_needs_and_the_report_says_so(capsys):
+    def run(noise):
+        return TrialRunner(dial(level=10.0, noise=noise), Scoring("score", None, None, 1)).run([0]).runs[0]
+
+    steady, noisy = run(0.0), run(1.0)
+    assert steady["margin"] == 0 and steady["episodes"] < 50 < noisy["episodes"]
+    assert noisy["margin"] < 0.25 and noisy["score"] == pytest.approx(10, abs=0.4)
+
+    settings = {"env_kwargs": {"noise": 1.0}, "eval_episodes": None, "n_evaluations": 1, "n_seeds": 1, "verbose": 1}
+    result = tune_dial({"env_kwargs.level": [10]}, **settings)
+    output, (low, high) = capsys.readouterr().out, (noisy["score"] + side * noisy["margin"] for side in (-1, 1))
+    assert f"Trial 0: {noisy['score']:.2f} ({low:.2f} to {high:.2f})" in output
+    assert f"on {sum(run['episodes'] for run in result.best.runs)} episodes" in output
+    assert "--eval-episodes" not in output
+
+
+def test_a_study_of_format_1_carries_on_with_its_own_config_and_space(cli, monkeypatch):  # noqa: F811
+    """It holds eight complete trials, one lost and waiting for its retry, and one whose command was killed."""
+    shutil.unpack_archive(Path(__file__).parent / "format_1" / "study.zip")
+    monkeypatch.setattr("sb3_arena.tuning.space.SHIPPED", {"cem": Path("another default.yml")})
+    url = "sqlite:///logs/studies/cem-CartPole-v1/study.db"
+    stored = optuna.load_study(study_name="cem-CartPole-v1", storage=url)
+    before, definition = stored.trials, stored.user_attrs
+    command = "tune --algo cem --env CartPole-v1 -n 1000 --n-seeds 2 --n-final-seeds 2 --n-finalists 1 --n-trials 11"
+    assert "Carrying on from 8 finished trials" in cli(command).out
+    after = stored.trials
+    assert after[:9] == before[:9] and stored.user_attrs == definition
+    assert [trial.state.name for trial in after[9:]] == ["FAIL", "COMPLETE", "COMPLETE", "COMPLETE"]
+    assert [trial.params for trial in after[10:12]] == [trial.params for trial in before[8:10]]
+    assert after[12].distributions == before[0].distributions
+    n_runs = {each.study_name: each.n_trials for each in optuna.get_all_study_summaries(url)}
+    assert n_runs["cem-CartPole-v1 on fresh seeds"] == 6 <= n_runs["cem-CartPole-v1, fresh seeds"]
+    assert "trial_6.yml" in cli(f"{command} --trial-id 6").out
+    assert "config.n_timesteps was 1000" in cli(f"{command} -n 2000", 1).err
+
+
+def test_ctrl_c_reaches_the_caller_even_after_the_last_run(monkeypatch):
+    measure = study.Study._measure
+
+    def interrupted(self, workers, trials, stage):
+        measured = measure(self, workers, trials, stage)
+        if stage == 2:
+            signal.raise_signal(signal.SIGINT)
+        return measured
+
+    monkeypatch.setattr(study.Study, "_measure", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tune_dial(n_trials=1)
 
 
 def test_what_a_run_counts_as():
@@ -163,7 +208,7 @@ def test_divergence_scores_badly_and_a_bug_fails_with_its_traceback(capsys):
 def test_a_study_with_no_score_exits_with_an_error(cli, fault, message):  # noqa: F811
     assert (
         message
-        in cli(f"tune --algo cem --env {DIAL} -conf plain.yml -n 400 --n-trials 8 --env-kwargs fault:{fault}", 1).err
+        in cli(f"tune --algo cem --env {DIAL} -conf plain.yml -n 40 --n-trials 8 --env-kwargs fault:{fault}", 1).err
     )
     assert not list(Path().rglob("best.yml"))
 
@@ -232,6 +277,13 @@ def test_a_changed_study_is_refused_with_each_change_named():
         ("--objective score --target-score 3", "goes with"),
         ("--study-name ../up", "--study-name"),
         ("--storage journal.log", "--storage must be"),
+        ("--trial-id 3", "no study cem-CartPole-v1"),
+        ("--eval-episodes 1e30", "the limit is"),
+        ("--n-evaluations 1e30", "the limit is"),
+        ("--n-seeds 1e30", "the limit is"),
+        ("--n-final-seeds 1e30", "the limit is"),
+        ("--lost-after 1e30", "the limit is"),
+        ("--space pop", "Unknown space 'pop'"),
         ("--space missing.yml", "Cannot read missing.yml"),
         ("-params pop_sise:3", "Did you mean 'pop_size'"),
     ],
@@ -242,7 +294,7 @@ def test_bad_flags_leave_nothing_behind(cli, flags, message):  # noqa: F811
 
 
 def test_the_objective_serves_a_plain_study():
-    objective = Objective("cem", DIAL, space=LEVELS, conf_file="plain.yml", eval_episodes=1)
+    objective = Objective("cem", DIAL, space=LEVELS, conf_file="plain.yml", hyperparams=SMALL, eval_episodes=1)
     own = optuna.create_study(direction=objective.direction, sampler=optuna.samplers.RandomSampler(0))
     own.optimize(objective, 15)
     assert objective.config_of(own.best_trial).env_kwargs["level"] == pytest.approx(own.best_value)

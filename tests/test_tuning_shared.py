@@ -1,9 +1,9 @@
 """Separate commands on one study. Set SB3_ARENA_TEST_POSTGRES to a database's URL, with a password, to test on it."""
 
+import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 import uuid
@@ -14,7 +14,9 @@ import psutil
 import pytest
 from sqlalchemy import make_url
 
+from sb3_arena.cli import main
 from sb3_arena.tuning.database import parse_url
+from sb3_arena.tuning.workers import start_method
 from tests.tuning_envs import DIAL, HANG_FILE
 from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
 
@@ -23,27 +25,39 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 POSTGRES = os.environ.get("SB3_ARENA_TEST_POSTGRES")
 needs_postgres = pytest.mark.skipif(not POSTGRES, reason="SB3_ARENA_TEST_POSTGRES names no server")
 FLAGS = (
-    f"tune --algo cem --env {DIAL} -n 40 -params pop_size:2 n_top:1 --space space.yml --n-final-seeds 2 --n-finalists 1"
+    f"tune --algo cem --env {DIAL} -conf plain.yml --space space.yml "
+    "--n-seeds 1 --eval-episodes 1 --n-final-seeds 2 --n-finalists 1"
 )
+
+
+def command(flags, log, hangs):
+    os.environ[HANG_FILE] = "hanging" if hangs else ""
+    sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
+    sys.exit(main(f"{FLAGS} {flags}".split()))
 
 
 @pytest.fixture
 def start():
     """Starts the command in a process of its own. With `hangs`, its first trial never ends."""
+    Path("plain.yml").write_text("{n_timesteps: 8, n_envs: 1, pop_size: 2, n_top: 1}")
     Path("space.yml").write_text("env_kwargs.level: {low: 1, high: 10}")
     started = []
 
     def run(flags, hangs=False):
-        variables = {"PYTHONPATH": str(Path(__file__).parent.parent), HANG_FILE: "hanging" if hangs else ""}
-        command = [sys.executable, "-m", "sb3_arena", *f"{FLAGS} {flags}".split()]
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(subprocess.Popen(command, env=os.environ | variables, **output))
+        log = f"{len(started)}.log"
+        started.append(multiprocessing.get_context(start_method()).Process(None, command, log, (flags, log, hangs)))
+        started[-1].start()
         return started[-1]
 
     yield run
     for process in started:
         process.kill()
-        process.communicate()
+        process.join()
+
+
+def output_of(process):
+    wait_for(lambda: not process.is_alive())
+    return Path(process.name).read_text()
 
 
 def wait_for(condition):
@@ -65,25 +79,26 @@ def has_ended(process):
 @needs_postgres
 def test_commands_share_a_postgresql_study_and_outlive_one_that_is_killed(start):
     name = f"test-{uuid.uuid4().hex}"
-    flags = f"--storage {POSTGRES} --study-name {name} --n-trials 30 --lost-after 3"
+    flags = f"--storage {POSTGRES} --study-name {name} --n-trials 16 --lost-after 3"
     doomed = start(f"{flags} -f doomed", hangs=True)
     worker = hanging_worker()
     survivors = [start(f"{flags} -f machine{number}") for number in (1, 2)]
-    study = optuna.load_study(study_name=name, storage=parse_url(POSTGRES).render_as_string(hide_password=False))
-    wait_for(lambda: sum(trial.state.is_finished() for trial in study.get_trials(deepcopy=False)) == 29)
+    url = parse_url(POSTGRES).render_as_string(hide_password=False)
+    study = optuna.load_study(study_name=name, storage=url)
+    wait_for(lambda: sum(trial.state.is_finished() for trial in study.get_trials(deepcopy=False)) == 15)
     before = study.trials
     assert before[0].state.name == "RUNNING"
     doomed.kill()
-    outputs = [process.communicate(timeout=120)[0] for process in (doomed, *survivors)]
-    assert [process.returncode for process in survivors] == [0, 0], outputs
-    assert has_ended(worker)
+    outputs = [output_of(process) for process in (doomed, *survivors)]
+    assert [process.exitcode for process in survivors] == [0, 0], outputs
+    wait_for(lambda: has_ended(worker))
 
     lost, *others, retry = study.trials
-    assert others == before[1:] and len({trial.params["env_kwargs.level"] for trial in before}) == 30
+    assert others == before[1:] and len({trial.params["env_kwargs.level"] for trial in before}) == 16
     assert lost.state.name == "FAIL" and retry.value is not None
-    assert retry.params == lost.params and retry.user_attrs["retry_of"] == [0]
+    assert retry.params == lost.params and retry.system_attrs["retry_history"] == [0]
     assert len({path.read_text() for path in Path().glob("machine?/studies/*/best.yml")}) == 1
-    fresh = optuna.load_study(study_name=f"{name} on fresh seeds", storage=study._storage)
+    fresh = optuna.load_study(study_name=f"{name}, fresh seeds", storage=url)
     assert [trial.state.name for trial in fresh.trials] == ["COMPLETE"] * 8
 
     password = make_url(POSTGRES).password
@@ -92,21 +107,34 @@ def test_commands_share_a_postgresql_study_and_outlive_one_that_is_killed(start)
     assert password not in repr([study.user_attrs, study.trials])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_the_same_command_takes_up_the_trial_that_was_cut_off(start, cli, number):  # noqa: F811
     stopped = start("--n-trials 3", hangs=True)
     worker = hanging_worker()
-    stopped.send_signal(number)
-    output = stopped.communicate(timeout=60)[0]
+    os.kill(stopped.pid, number)
+    output = output_of(stopped)
     wait_for(lambda: has_ended(worker))
     cli(f"{FLAGS} --n-trials 3 --lost-after 3")
     trials = optuna.load_study(study_name="cem-Dial-v0", storage="sqlite:///logs/studies/cem-Dial-v0/study.db").trials
-    if number == signal.SIGTERM:
-        assert stopped.returncode == 130 and "The same command carries on" in output
+    if number != signal.SIGKILL:
+        assert stopped.exitcode == 130 and "The same command carries on" in output
         assert [trial.state.name for trial in trials] == ["COMPLETE"] * 3
     else:
         assert [trial.state.name for trial in trials] == ["FAIL"] + ["COMPLETE"] * 3
         assert [trial.params for trial in trials].count(trials[0].params) == 2
+
+
+def test_a_second_signal_ends_a_command_whose_worker_is_deaf(start, monkeypatch):
+    monkeypatch.setattr("sb3_arena.tuning.workers._SECONDS_TO_EXIT", 600)
+    stopped = start("--env-kwargs fault:deaf", hangs=True)
+    worker = hanging_worker()
+    stopped.terminate()
+    study = optuna.load_study(study_name="cem-Dial-v0", storage="sqlite:///logs/studies/cem-Dial-v0/study.db")
+    wait_for(lambda: study.trials[0].state.name == "WAITING")
+    time.sleep(0.5)  # Until it waits for the worker.
+    stopped.terminate()
+    assert "The same command carries on" in output_of(stopped)
+    wait_for(lambda: has_ended(worker))
 
 
 @pytest.mark.parametrize(

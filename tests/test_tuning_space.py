@@ -1,8 +1,10 @@
 import optuna
 import pytest
+import torch as th
 
 from sb3_arena.tuning import Objective, load_space
-from sb3_arena.zoo import Config, load_config
+from sb3_arena.tuning.space import SHIPPED
+from sb3_arena.zoo import Config
 
 
 def space_of(text, tmp_path, algo="cem", values=None):
@@ -19,11 +21,12 @@ def space_of(text, tmp_path, algo="cem", values=None):
         ("reinforce", "Acrobot-v1"),
         ("reinforce", "sb3_arena/Pong-v0"),
         ("maddpg", "sb3_arena/Tennis-v0"),
+        ("ppo", "Pendulum-v1"),
     ],
 )
 def test_every_key_of_a_default_space_suits_its_task_and_gives_valid_configs(algo, env_id):
     objective = Objective(algo, env_id, hyperparams={"n_envs": 1})
-    assert objective.space.entries == load_space(load_config(algo, env_id)).entries
+    assert set(objective.left_out) <= {"n_envs"}
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     for _ in range(20):
         trial = study.ask()
@@ -63,8 +66,8 @@ CartPole-v1:
         "noise_multiplier": 0.999123,
         "policy_kwargs.net_arch": [8, 8],
     }
-    assert space.entries["pop_size"] == [10, 20]
-    assert load_space(space.config, space.entries).dimensions == space.dimensions
+    assert space.dimensions["pop_size"] == [10, 20]
+    assert load_space(space.config, space.dimensions).dimensions == space.dimensions
 
 
 def test_a_range_keeps_the_configs_schedule(tmp_path):
@@ -92,6 +95,13 @@ def test_a_range_keeps_the_configs_schedule(tmp_path):
         ("n_timesteps: [10, 20]", "Set it with -n"),
         ("Pendulum-v1:\n  pop_size: [8]", "no section is for this env"),
         ("CartPole-v1:\n  pop_size: [8]\nn_top: [2]", "n_top stands outside every section"),
+        ("CartPole-v1:\n  pop_size: [8]\npolicy_kwargs:\n  net_arch: [[8]]", "policy_kwargs stands outside"),
+        ("policy_kwargs: [{}]\npolicy_kwargs.net_arch: [[8]]", "policy_kwargs would replace the value drawn"),
+        ("policy_kwargs: {net_arch: [[4]]}\npolicy_kwargs.net_arch: [[8]]", "would replace the value drawn"),
+        ("pop_size: {low: 4, high: 1e9}", "the limit is"),
+        ("initial_std: {low: -1e308, high: 1e308}", "low for initial_std"),
+        ("initial_std: {low: 1, high: 2, step: 1e-300}", "step for initial_std"),
+        (f"env_kwargs: { {f'k{n}': [1] for n in range(51)} }", "the limit is 50"),
         ("CartPole-v1:\n", "should hold indented keys"),
     ],
 )
@@ -114,9 +124,37 @@ def test_bounds_that_the_algorithm_refuses_are_caught_before_any_trial(space, me
         Objective("cem", "CartPole-v1", space=space)
 
 
-def test_a_default_space_gives_way_to_the_users_choices():
+def test_a_default_space_gives_way_to_the_users_choices(tmp_path, monkeypatch):
+    (tmp_path / "cem.yml").write_text("{pop_size: [20], initial_std: [1, 2], policy_kwargs.net_arch: [[8]]}")
+    monkeypatch.setitem(SHIPPED, "cem", tmp_path / "cem.yml")
     objective = Objective("cem", "CartPole-v1", hyperparams={"policy": "LinearPolicy", "pop_size": 40, "n_top": 10})
-    assert not {"pop_size", "n_top", "policy_kwargs.net_arch"} & objective.space.dimensions.keys()
-    assert "initial_std" in objective.space.dimensions
+    assert list(objective.space.dimensions) == ["initial_std"]
+    assert "fixes" in objective.left_out["pop_size"] and "net_arch" in objective.left_out["policy_kwargs.net_arch"]
     with pytest.raises(ValueError, match="no default search space"):
-        load_space(Config("ppo", "CartPole-v1"))
+        load_space(Config("a2c", "CartPole-v1"))
+
+
+def test_a_fixed_value_and_a_searched_one_are_both_obeyed_or_refused():
+    fixed = {"policy_kwargs": "dict(activation_fn=nn.ReLU)"}
+    objective = Objective("a2c", "CartPole-v1", hyperparams=fixed, space={"policy_kwargs.net_arch": [[8], [16]]})
+    values = objective.space.values({"policy_kwargs.net_arch": "[16]"})
+    policy_kwargs = objective.config.overlay(values).arguments["policy_kwargs"]
+    assert policy_kwargs == {"activation_fn": th.nn.ReLU, "net_arch": [16]}
+    with pytest.raises(ValueError, match=r"would replace the fixed policy_kwargs\.activation_fn"):
+        Objective("a2c", "CartPole-v1", hyperparams=fixed, space={"policy_kwargs": [{"net_arch": [8]}]})
+
+
+@pytest.mark.parametrize("name", ["ppo", "ppo.yml"])
+def test_a_shipped_space_goes_by_its_name_unless_a_file_has_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = Config("ppo", "CartPole-v1")
+    assert "clip_range" in load_space(config, name).dimensions
+    (tmp_path / name).write_text("gamma: [0.9]")
+    assert load_space(config, name).dimensions == {"gamma": [0.9]}
+
+
+def test_an_error_from_a_bug_keeps_its_traceback(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_arena.tuning.space.look_up", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="a bug") as error:
+        space_of("pop_size: [8]", tmp_path)
+    assert error.traceback[-1].name == "<lambda>"

@@ -18,23 +18,25 @@ class Dial(gym.Env):
     """Episodes of two steps that score `level`, plus `luck` times a number that the first seed decides.
 
     `fault` strikes at the first step: "nan", "bug", "die", or "die once", which leaves `marker` behind.
+    `noise` is the standard deviation of an episode's score.
     """
 
     observation_space = gym.spaces.Box(-1, 1, (1,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, level: float = 0.0, luck: float = 0.0, fault: str = "", marker: str = ""):
-        self.level, self.luck, self.fault, self.marker = level, luck, fault, marker
+    def __init__(self, level: float = 0.0, luck: float = 0.0, fault: str = "", marker: str = "", noise: float = 0.0):
+        self.level, self.luck, self.fault, self.marker, self.noise = level, luck, fault, marker, noise
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         if seed is not None:
             self.bonus = self.luck * np.random.default_rng([seed, int(abs(self.level) * 1e6)]).normal()
-        self.steps = 0
+        self.steps, self.score = 0, self.level + self.bonus + self.noise * self.np_random.normal()
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
         if path := os.environ.get(HANG_FILE):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN if self.fault == "deaf" else signal.getsignal(signal.SIGTERM))
             Path(path).write_text(str(os.getpid()))
             time.sleep(600)
         if self.fault == "bug":
@@ -45,7 +47,7 @@ class Dial(gym.Env):
             threads = {th.get_num_threads(), *(pool["num_threads"] for pool in threadpool_info())}
             Path(self.marker, str(os.getpid())).write_text(str(max(threads)))
         self.steps += 1
-        reward = np.nan if self.fault == "nan" else (self.level + self.bonus) / 2
+        reward = np.nan if self.fault == "nan" else self.score / 2
         return np.zeros(1, np.float32), reward, self.steps == 2, False, {}
 
 

@@ -10,12 +10,12 @@ from sb3_arena.tuning.options import OBJECTIVES, PRUNERS, SAMPLERS
 def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int]) -> None:
     count: dict = {"type": whole_number, "metavar": "N"}
     add = parser.add_argument_group("what to search for (a resumed study must keep these)").add_argument
-    add("--space", metavar="FILE", help="a YAML search space (default: the algorithm's own), less any keys in -params")
+    add("--space", metavar="FILE", help="a YAML file or a shipped space's name (default: --algo's), less -params' keys")
     add("--objective", choices=OBJECTIVES, help="the final score, or the cost of --target-score")
     add("--target-score", type=float, metavar="SCORE", help="makes steps the default objective")
     add("--n-seeds", help="training runs in a trial (default: 3)", **count)
     add("--seed", help="the first of their seeds (default: 0)", **count)
-    add("--eval-episodes", help="default: 20 on our simulators, else 5", **count)
+    add("--eval-episodes", help="default: as many as the noise needs", **count)
     add("--n-evaluations", help="in a run (default: 4, or 50 with a target)", **count)
 
     add = parser.add_argument_group("how to search").add_argument

@@ -12,7 +12,7 @@ import optuna
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.zoo.configs.yaml_file import write_yaml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ATTRIBUTE = "sb3_arena"
 _UNSET = object()
 
@@ -20,11 +20,10 @@ _UNSET = object()
 def definition_of(objective: Objective) -> dict[str, Any]:
     config = objective.config
     definition = {
-        "format_version": FORMAT_VERSION,
         "algo": config.algo,
         "env": config.env_id,
         "config": config.values,
-        "space": objective.searched_space().entries,
+        "space": objective.searched_space().dimensions,
         "seeds": objective.seeds,
         **asdict(objective.scoring),
     }
@@ -40,24 +39,29 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         yield f"{path} was {before} and is now {now}"
 
 
+def read_definition(study: optuna.Study, folder: Path) -> dict[str, Any] | None:
+    """Also writes its config and space, with which the study can be resumed after the user's files have changed."""
+    if stored := study.user_attrs.get(ATTRIBUTE):
+        if (version := stored["format_version"]) > FORMAT_VERSION:
+            raise ValueError(
+                f"The study {study.study_name} has format {version}, and we read up to {FORMAT_VERSION}. "
+                "Upgrade sb3_arena."
+            )
+        for file, key in ("start.yml", "config"), ("space.yml", "space"):
+            write_yaml(folder / file, {stored["env"]: stored[key]})
+    return stored
+
+
 def record_or_compare(study: optuna.Study, objective: Objective, folder: Path) -> None:
     """Store the definition in a new study, and refuse an old study that has another."""
-    ours, stored, name = definition_of(objective), study.user_attrs.get(ATTRIBUTE), study.study_name
-    if stored is None:
+    ours, name = definition_of(objective), study.study_name
+    if ATTRIBUTE not in study.user_attrs:
         if study.get_trials(deepcopy=False) or study.direction.name.lower() != objective.direction:
             raise ValueError(f"The study {name} was not made by `tune`. Pick another --study-name.")
-        study.set_user_attr(ATTRIBUTE, stored := ours)
-    if (version := stored["format_version"]) > FORMAT_VERSION:
-        raise ValueError(
-            f"The study {name} has format {version}, and we read up to {FORMAT_VERSION}. Upgrade sb3_arena."
-        )
-
-    # With these two, a study can be resumed after the files that it was started from have changed.
-    start, space = folder / "start.yml", folder / "space.yml"
-    for path, key in (start, "config"), (space, "space"):
-        write_yaml(path, {stored["env"]: stored[key]})
-    if changes := list(differences(stored, ours)):
-        own_files = shlex.join(["-conf", str(start), "--space", str(space)])
+        study.set_user_attr(ATTRIBUTE, {"format_version": FORMAT_VERSION, **ours})
+    stored = read_definition(study, folder) or {}
+    if changes := list(differences({key: stored[key] for key in ours}, ours)):
+        own_files = shlex.join(["-conf", str(folder / "start.yml"), "--space", str(folder / "space.yml")])
         raise ValueError(
             f"The study {name} was started with other settings: {'; '.join(changes)}. "
             f"Start a new one with --study-name, or go back to them (its own config and space: {own_files})."

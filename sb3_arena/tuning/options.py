@@ -9,6 +9,8 @@ from sb3_arena.common.checks import check_choice, check_count, check_number
 OBJECTIVES = ("score", "steps", "episodes")
 SAMPLERS = ("tpe", "random")
 PRUNERS = ("leaders", "median", "halving", "none")
+#: The search, the choice among its best and the winner's figure each have this many seeds to themselves.
+SEEDS_PER_STAGE = 500
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,11 @@ class Options:
     verbose: int = 1
 
     def __post_init__(self) -> None:
-        least = {"n_trials": 1, "n_startup_trials": 0, "n_finalists": 1, "n_final_seeds": 2, "lost_after": 3}
-        for name, count in least.items():
-            check_count(f"--{name.replace('_', '-')}", getattr(self, name), count)
+        check_count("--n-trials", self.n_trials)
+        check_count("--n-startup-trials", self.n_startup_trials, least=0)
+        check_count("--n-finalists", self.n_finalists)
+        check_count("--n-final-seeds", self.n_final_seeds, least=2, most=SEEDS_PER_STAGE)
+        check_count("--lost-after", self.lost_after, least=3, most=1_000_000)
         if self.n_jobs != -1:
             check_count("--n-jobs, unless it is -1 for all cores,", self.n_jobs)
         if self.timeout is not None:

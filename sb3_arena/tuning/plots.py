@@ -1,7 +1,6 @@
 """A study's two pictures: how the search went, and which keys mattered."""
 
 import math
-import warnings
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -24,9 +23,8 @@ def importances(order: list[FrozenTrial]) -> dict[str, float]:
     study = optuna.create_study(direction="minimize")
     for rank, trial in enumerate(order):
         study.add_trial(optuna.create_trial(value=rank, params=trial.params, distributions=trial.distributions))
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
-        return optuna.importance.get_param_importances(study, evaluator=evaluator)
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+    return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
 def draw_plots(folder: Path, order: list[FrozenTrial], scoring: Scoring, what: str, start: float) -> None:

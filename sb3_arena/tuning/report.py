@@ -18,12 +18,12 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.files import atomic_write
+from sb3_arena.common.statistics import margin_of_error
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.plots import draw_plots
 from sb3_arena.tuning.scoring import Outcome, Run, Scoring
 from sb3_arena.zoo.configs.config import Config
 from sb3_arena.zoo.configs.yaml_file import write_yaml
-from sb3_arena.zoo.results.curves import interval_margin
 
 N_SHOWN = 10
 
@@ -85,7 +85,7 @@ class Result:
 
 def _interval(values: list[float]) -> tuple[float, float]:
     mean = fmean(values)
-    margin = float(interval_margin(np.array(values))) if math.isfinite(mean) else 0.0
+    margin = margin_of_error(np.array(values)) if math.isfinite(mean) else 0.0
     return mean - margin, mean + margin
 
 
@@ -95,6 +95,15 @@ def _number(value: float) -> str:
 
 def _figure(mean: float, low: float, high: float) -> str:
     return f"{_number(mean)} ({_number(low)} to {_number(high)})"
+
+
+def _trial_figure(value: float, runs: list[Run]) -> str:
+    """A final score comes with its 95% interval: over the seeds or, with only one, over its episodes."""
+    scores = [run["score"] for run in runs if run["end"] == "finished"]
+    margin = margin_of_error(np.array(scores)) if len(scores) > 1 else runs[0].get("margin")
+    return (
+        _number(value) if margin is None or len(scores) < len(runs) else _figure(value, value - margin, value + margin)
+    )
 
 
 def _text(value: Any) -> str:
@@ -119,31 +128,34 @@ def describe_trial(trial: FrozenTrial, outcome: Outcome) -> str:
     elif outcome.runs[-1]["end"] == "diverged":
         verdict = "diverged"
     else:
-        verdict = "pruned at " * outcome.pruned + _number(outcome.value)
+        verdict = (
+            f"pruned at {_number(outcome.value)}" if outcome.pruned else _trial_figure(outcome.value, outcome.runs)
+        )
     values = " ".join(f"{key}:{_text(value)}" for key, value in trial.user_attrs["values"].items())
-    return f"Trial {trial.number}: {verdict:<18} {values}"
-
-
-def _replay_command(objective: Objective, path: Path, seed: int, packages: list[str]) -> str:
-    config, scoring = objective.config, objective.scoring
-    flags = {"--algo": config.algo, "--env": config.env_id, "-conf": path, "--seed": seed}
-    flags |= {"--eval-episodes": scoring.eval_episodes, "--num-threads": 1}
-    if scoring.target_score is not None:
-        flags |= {"--target-score": scoring.target_score, "--eval-freq": scoring.eval_freq(config)}
-    if objective.device != "auto":
-        flags["--device"] = objective.device
-    words = [str(word) for flag in flags.items() for word in flag]
-    return shlex.join(["sb3-arena", "train", *words, *(["--gym-packages", *packages] if packages else [])])
+    return f"Trial {trial.number}: {verdict:<28} {values}"
 
 
 def _replay(objective: Objective, path: Path, runs: list[Run], packages: list[str]) -> str:
+    """The `train` command that repeats the first run with a score."""
+    config, scoring = objective.config, objective.scoring
     run = next((run for run in runs if run["score"] is not None), None)
+    flags = {
+        "--algo": config.algo,
+        "--env": config.env_id,
+        "-conf": path,
+        "--seed": run["seed"] if run else objective.seeds[0],
+        "--num-threads": 1,
+        "--eval-episodes": scoring.eval_episodes,
+        "--target-score": scoring.target_score,
+        "--eval-freq": None if scoring.target_score is None else scoring.eval_freq(config),
+        "--device": None if objective.device == "auto" else objective.device,
+    }
+    words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
+    command = shlex.join(["sb3-arena", "train", *words, *(["--gym-packages", *packages] if packages else [])])
     if run is None:
-        return f"Train it with:\n  {_replay_command(objective, path, objective.seeds[0], packages)}"
+        return f"Train it with:\n  {command}"
     claim = f"reaches the target in {run['steps']:,} steps" if run["end"] == "reached" else f"scores {run['score']:.2f}"
-    return (
-        f"This replays seed {run['seed']}, which {claim}:\n  {_replay_command(objective, path, run['seed'], packages)}"
-    )
+    return f"This replays seed {run['seed']}, which {claim}:\n  {command}"
 
 
 def write_trial(trial: FrozenTrial, objective: Objective, folder: Path, packages: list[str]) -> str:
@@ -158,18 +170,12 @@ def _write_trials(path: Path, trials: list[FrozenTrial], keys: list[str]) -> Non
         return "'" + value if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else _text(value)
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["trial", "state", "value", "seconds", "seeds", "scores", *map(cell, keys)])
+    writer.writerow(["trial", "state", "value", "seconds", "seeds", "scores", "episodes", *map(cell, keys)])
     for trial in trials:
         runs, seconds = trial.user_attrs.get("runs", []), trial.duration and round(trial.duration.total_seconds(), 2)
-        row = [
-            trial.number,
-            _state(trial),
-            trial.value,
-            seconds,
-            *([run[k] for run in runs] for k in ("seed", "score")),
-        ]
-        row[-2:] = map(json.dumps, row[-2:])
-        writer.writerow([*row, *(cell(trial.user_attrs["values"][key]) for key in keys)])
+        lists = [json.dumps([run.get(key) for run in runs]) for key in ("seed", "score", "episodes")]
+        values = [cell(trial.user_attrs["values"][key]) for key in keys]
+        writer.writerow([trial.number, _state(trial), trial.value, seconds, *lists, *values])
     with atomic_write(path) as file:
         file.write(text.getvalue().encode())
 
@@ -187,6 +193,8 @@ def _verdict(result: Result, scoring: Scoring) -> list[str]:
         low, high = _interval(gains)
         doubt = "" if low > 0 else ". It did not hold up" if high < 0 else ", which could be luck"
         lines.append(f"Gain over the starting config: {_figure(fmean(gains), low, high)}{doubt}.")
+    if counts := [run["episodes"] for run in best.runs if "episodes" in run]:
+        lines.append(f"The winner's runs were scored on {sum(counts):,} episodes in all.")
     if any(run["end"] == "missed" for run in best.runs + start.runs):
         lines.append("A run that missed the target counts as two to three times the budget of steps.")
     return lines
@@ -202,7 +210,10 @@ def write_report(result: Result, objective: Objective, order: list[FrozenTrial],
     what = "final score" if scoring.target_score is None else f"{scoring.objective} to reach {scoring.target_score:g}"
     counts = ", ".join(f"{count} {state}" for state, count in Counter(map(_state, trials)).most_common())
     top = [trial for trial in order[:N_SHOWN] if _state(trial) == "complete"]
-    rows = [[t.number, _number(t.values[0]), *(_text(t.user_attrs["values"][key]) for key in keys)] for t in top]
+    rows = [
+        [t.number, _trial_figure(t.values[0], t.user_attrs["runs"]), *(_text(t.user_attrs["values"][k]) for k in keys)]
+        for t in top
+    ]
     seeds = result.finalists[0].seeds
     lines = [
         f"Trials: {counts}. The best by {what}, on the seeds that they were picked on:",

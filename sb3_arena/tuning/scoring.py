@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
 from sb3_arena.common.checks import check_choice, check_count, check_number
-from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.tuning.options import OBJECTIVES
 from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.runs.evaluation import Evaluation
 from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.options import MAX_EPISODES
+
+MAX_EVALUATIONS = 10_000
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Scoring:
 
     objective: str
     target_score: float | None
-    eval_episodes: int
+    eval_episodes: int | None
     n_evaluations: int
 
     def __post_init__(self) -> None:
         check_choice("objective", self.objective, OBJECTIVES)
-        check_count("--eval-episodes", self.eval_episodes)
-        check_count("--n-evaluations", self.n_evaluations)
+        if self.eval_episodes is not None:
+            check_count("--eval-episodes", self.eval_episodes, most=MAX_EPISODES)
+        check_count("--n-evaluations", self.n_evaluations, most=MAX_EVALUATIONS)
         if self.objective != "score":
             check_number(f"--target-score, which the objective {self.objective} needs,", self.target_score)
         elif self.target_score is not None:
@@ -60,6 +62,9 @@ class Run(TypedDict):
     end: Literal["finished", "reached", "missed", "diverged", "pruned"]
     score: float | None
     steps: int
+    #: What the score rests on, and half the width of its 95% interval.
+    episodes: NotRequired[int]
+    margin: NotRequired[float | None]
 
 
 @dataclass
@@ -71,29 +76,20 @@ class Outcome:
     runs: list[Run] = field(default_factory=list)
     reports: dict[int, float] = field(default_factory=dict)
     error: str | None = None
+    died: bool = False
 
 
-class _Checkpoints(BaseCallback):
-    """Calls `look` every `frequency` steps short of the budget, and stops training when that returns True."""
+class Checkpoints(BaseCallback):
+    """Calls `look` with each multiple of `frequency` that training passes, and stops when that returns True."""
 
-    def __init__(self, experiment: Experiment, frequency: int, look: Callable[[int], bool], count: bool) -> None:
+    def __init__(self, frequency: int, look: Callable[[int], bool]) -> None:
         super().__init__()
-        self.frequency, self.due, self.look, self.budget = frequency, frequency, look, experiment.config.n_timesteps
-        # Our algorithms count their episodes. Not all of SB3's do, so for those we watch the monitor.
-        watches = count and not experiment.is_own
-        self.monitor: Any = unwrap_vec_wrapper(experiment.training_env(), EpisodeMonitor) if watches else None
-        self._n_seen, self.stopped = 0, False
-
-    @property
-    def n_episodes(self) -> int:
-        return self.model._episode_num if self.monitor is None else self._n_seen
+        self.frequency, self.due, self.look, self.stopped = frequency, frequency, look, False
 
     def _on_step(self) -> bool:
-        if self.monitor is not None:
-            self._n_seen += int(np.count_nonzero(self.monitor.episode_starts == self.monitor.n_steps))
-        if self.due <= self.num_timesteps < self.budget:
-            checkpoint = self.num_timesteps // self.frequency * self.frequency
-            self.due, self.stopped = checkpoint + self.frequency, self.look(checkpoint)
+        if self.num_timesteps >= self.due:
+            step = self.num_timesteps // self.frequency * self.frequency  # Trials are compared at equal steps.
+            self.due, self.stopped = step + self.frequency, self.look(step)
         return not self.stopped
 
 
@@ -121,12 +117,10 @@ class TrialRunner:
             if self.outcome.pruned:
                 break
             self.values.append(value)
-            self.outcome.value = mean = fmean(self.values)
+            mean = fmean(self.values)
             is_hopeless = self._note(len(self.values) * self.config.n_timesteps, mean)
-            if math.isinf(mean):
-                break
-            if is_hopeless and len(self.values) < len(seeds):
-                self.outcome.pruned = True
+            self.outcome.pruned = is_hopeless and math.isfinite(mean) and len(self.values) < len(seeds)
+            if self.outcome.pruned or math.isinf(mean):
                 break
         return self.outcome
 
@@ -140,41 +134,39 @@ class TrialRunner:
 
     def _train(self, experiment: Experiment) -> tuple[Run, float]:
         scoring, budget, target = self.scoring, self.config.n_timesteps, self.scoring.target_score
-        score = -math.inf
-
-        def evaluate(final: bool) -> float:
-            return experiment.evaluate(scoring.eval_episodes, experiment.evaluation_seed(final)).mean
+        model, eval_freq = experiment.model, scoring.eval_freq(self.config)
+        evaluations: list[Evaluation] = []
 
         def cost() -> int:
-            return checkpoints.n_episodes if scoring.objective == "episodes" else experiment.model.num_timesteps
+            return experiment.monitor.n_episodes if scoring.objective == "episodes" else model.num_timesteps
 
-        def look(checkpoint: int) -> bool:
-            nonlocal score
+        def look(step: int) -> bool:
+            # Without a target, later seeds are judged when they end, together with those before them.
+            if model.num_timesteps >= budget or (target is None and (self.bars is None or self.values)):
+                return False
+            evaluations.append(experiment.periodic_evaluation(eval_freq, scoring.eval_episodes))
             if target is None:
-                # Later seeds are judged when they end, together with those before them.
-                if self.bars is not None and not self.values:
-                    self.outcome.pruned = self._note(checkpoint, evaluate(final=False))
-                return self.outcome.pruned
-            if (score := evaluate(final=False)) >= target:
+                self.outcome.pruned = self._note(step, evaluations[-1].mean)
+            elif evaluations[-1].mean >= target:
                 return True
-            step, at_best = (len(self.values) + 1) * budget, fmean([*self.values, cost()])
-            self.outcome.pruned = self._is_below_bar(step, at_best) and self._note(step, at_best)
+            else:
+                end, at_best = (len(self.values) + 1) * budget, fmean([*self.values, cost()])
+                self.outcome.pruned = self._is_below_bar(end, at_best) and self._note(end, at_best)
             return self.outcome.pruned
 
-        def ended(end: Any, score: float | None = None) -> Run:
-            return Run(seed=experiment.seed, end=end, score=score, steps=int(experiment.model.num_timesteps))
+        def ended(end: Any) -> Run:
+            return Run(seed=experiment.seed, end=end, score=None, steps=int(model.num_timesteps))
 
-        checkpoints = _Checkpoints(experiment, scoring.eval_freq(self.config), look, scoring.objective == "episodes")
         try:
-            experiment.learn(checkpoints)
-            if not checkpoints.stopped:
-                score = evaluate(final=True)
+            experiment.learn(checkpoints := Checkpoints(eval_freq, look))
+            last = evaluations[-1] if checkpoints.stopped else experiment.final_evaluation(scoring.eval_episodes)
         except FloatingPointError:
             return ended("diverged"), -math.inf if target is None else scoring.miss(-math.inf, budget)
         if self.outcome.pruned:
             return ended("pruned"), math.nan
         if target is None:
-            return ended("finished", score), score
-        if score >= target:
-            return ended("reached", score), cost()
-        return ended("missed", score), scoring.miss(score, budget)
+            end, value = "finished", last.mean
+        else:
+            end, value = ("reached", cost()) if last.mean >= target else ("missed", scoring.miss(last.mean, budget))
+        margin = last.margin if math.isfinite(last.margin) else None
+        return {**ended(end), "score": last.mean, "episodes": len(last.scores), "margin": margin}, value

@@ -3,13 +3,16 @@
 import heapq
 import math
 import time
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import optuna
+from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.seeding import derive_seed
-from sb3_arena.tuning.ledger import identity, new_trial
+from sb3_arena.tuning.ledger import new_trial
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.options import Options
 from sb3_arena.tuning.scoring import Scoring
@@ -56,54 +59,42 @@ class Search:
         self.bars: dict[int, float] = {}
         self.is_exhausted = False
         self._copy = optuna.create_study(direction=objective.direction)
-        self._tried: set[str] = set()
         self._copied: set[int] = set()
-        self._running: dict[int, optuna.Trial] = {}
 
     def propose(self, trials: list[FrozenTrial]) -> FrozenTrial | None:
-        self._catch_up(trials)
         self.bars = pruning_bars(trials, self.objective.scoring, self.options.pruner)
-        is_broken = len(self._copied) >= FAILURES_BEFORE_GIVING_UP and not any(trial.values for trial in trials)
+        n_failed = sum(trial.state == TrialState.FAIL for trial in trials)
+        is_broken = n_failed >= FAILURES_BEFORE_GIVING_UP and not any(trial.values for trial in trials)
         if is_broken or self.is_exhausted or len(trials) >= self.options.n_trials or time.monotonic() > self.deadline:
             return None
+        tried = [trial.user_attrs["values"] for trial in trials]
+        for params in self._candidates(trials):
+            if (values := self.space.values(params)) not in tried:
+                return new_trial(values, self.objective.seeds, params=params, distributions=self.space.distributions)
+        self.is_exhausted = True
+        return None
+
+    def _candidates(self, trials: list[FrozenTrial]) -> Iterator[dict]:
+        """The sampler's params and then random ones: so many that, if all have been tried, none are left."""
         # A seed for each trial: commands that share a study draw apart, and a resumed study goes on as it would have.
         seed = derive_seed(self.objective.seeds[0], f"trial {len(trials)}")
-        params = self.sample(seed) | ({} if trials else self.objective.start_params)
-        if identity(self.space.values(params)) in self._tried and not (params := self._untried(seed)):
-            self.is_exhausted = True
-            return None
-        values = self.space.values(params)
-        return new_trial(values, self.objective.seeds, params=params, distributions=self.space.distributions)
+        yield self.sample(trials, seed) | ({} if trials else self.objective.start_params)
+        draw = partial(RandomSampler(seed).sample_independent, self._copy, new_trial({}, []))
+        for _ in range(50 * len(trials)):
+            yield {name: draw(name, each) for name, each in self.space.distributions.items()}
 
-    def sample(self, seed: int) -> dict:
-        if self.options.sampler == "tpe":
-            self._copy.sampler = optuna.samplers.TPESampler(n_startup_trials=self.options.n_startup_trials, seed=seed)
-        else:
-            self._copy.sampler = optuna.samplers.RandomSampler(seed)
-        draft = self._copy.ask(self.space.distributions)
-        self._copy.tell(draft, state=TrialState.FAIL)
-        return draft.params
-
-    def _untried(self, seed: int) -> dict:
-        """Random params that no trial has had. With this many draws, finding none means that none are left."""
-        sampler, blank = optuna.samplers.RandomSampler(seed), new_trial({}, [])
-        for _ in range(50 * len(self._tried)):
-            distributions = self.space.distributions.items()
-            params = {name: sampler.sample_independent(self._copy, blank, name, each) for name, each in distributions}
-            if identity(self.space.values(params)) not in self._tried:
-                return params
-        return {}
-
-    def _catch_up(self, trials: list[FrozenTrial]) -> None:
-        """Copy what has finished. Running trials are shown too, which keeps the sampler away from their params."""
-        for stand_in in self._running.values():
-            self._copy.tell(stand_in, state=TrialState.FAIL)
-        self._running.clear()
-        for trial in [trial for trial in trials if trial.number not in self._copied]:
-            self._tried.add(identity(trial.user_attrs["values"]))
-            if trial.state.is_finished():
+    def sample(self, trials: list[FrozenTrial], seed: int) -> dict:
+        tpe = partial(TPESampler, n_startup_trials=self.options.n_startup_trials)
+        self._copy.sampler = tpe(seed=seed) if self.options.sampler == "tpe" else RandomSampler(seed)
+        running = []
+        for trial in trials:
+            if not trial.state.is_finished():  # A stand-in keeps the sampler away from its params.
+                self._copy.enqueue_trial(trial.params)
+                running.append(self._copy.ask(trial.distributions))
+            elif trial.number not in self._copied:
                 self._copy.add_trial(trial)
                 self._copied.add(trial.number)
-            else:
-                self._copy.enqueue_trial(trial.params)
-                self._running[trial.number] = self._copy.ask(trial.distributions)
+        draft = self._copy.ask(self.space.distributions)
+        for stand_in in *running, draft:
+            self._copy.tell(stand_in, state=TrialState.FAIL)
+        return draft.params

@@ -4,129 +4,61 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from importlib.resources import files
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from sb3_arena.common.checks import check_choice, check_flag, check_number, unknown_name
-from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS
+from sb3_arena.common.checks import check_choice, check_count, check_flag, check_number, unknown_name
 from sb3_arena.zoo.configs.arguments import LINEAR_PREFIX
 from sb3_arena.zoo.configs.config import Config
 from sb3_arena.zoo.configs.env_ids import section_names
 from sb3_arena.zoo.configs.yaml_file import parse_number, read_yaml
 
+MAX_KEYS = 50
 MAX_CHOICES = 200
-_RANGE_KEYS = ("low", "high", "log", "step", "times")
+#: The largest bound of a range, and the most steps in one.
+MAX_BOUND = 1e12
+SHIPPED = {path.stem: path for path in Path(str(files("sb3_arena.tuning.spaces"))).glob("*.yml")}
 _HOW = "a list of choices, or a range such as {low: 0.001, high: 0.1, log: true}"
 
 SpaceSource = str | Path | Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Choices:
-    options: list[Any]
-
-    @property
-    def distribution(self) -> BaseDistribution:
-        return CategoricalDistribution([self.param(option) for option in self.options])
-
-    @property
-    def extremes(self) -> list[Any]:
-        return [self.param(option) for option in self.options]
-
-    @property
-    def entry(self) -> Any:
-        return self.options
-
-    def param(self, value: Any) -> Any:
-        """Optuna stores only scalars, so a list or mapping goes in as its JSON text."""
-        return json.dumps(value) if isinstance(value, list | tuple | dict) else value
-
-    def value(self, param: Any) -> Any:
-        return self.options[self.extremes.index(param)]
-
-    def holds(self, param: Any) -> bool:
-        return param in self.extremes
-
-    def suggest(self, trial: optuna.trial.BaseTrial, name: str) -> Any:
-        return trial.suggest_categorical(name, self.extremes)
-
-
-@dataclass(frozen=True)
-class Range:
-    """Whole numbers if both bounds are `int`. With `times`, a factor on the value of that other key."""
-
-    low: Any
-    high: Any
-    log: bool = False
-    step: Any = None
-    times: str | None = None
-
-    @property
-    def distribution(self) -> BaseDistribution:
-        if isinstance(self.low, int):
-            return IntDistribution(self.low, self.high, self.log, self.step or 1)
-        return FloatDistribution(self.low, self.high, self.log, self.step)
-
-    @property
-    def extremes(self) -> list[Any]:
-        return [self.low, self.high]
-
-    @property
-    def entry(self) -> Any:
-        return {key: value for key, value in vars(self).items() if value or key in ("low", "high")}
-
-    def param(self, value: Any) -> Any:
-        return value
-
-    def value(self, param: Any) -> Any:
-        """Rounded for a readable config, but never to fewer than a hundred points in the range."""
-        if isinstance(self.low, int):
-            return param
-        digits = 3 + max(math.ceil(math.log10(max(-self.low, self.high) / (self.high - self.low) / 2)), 0)
-        return min(max(float(f"{param:.{12 if self.step else digits}g}"), self.low), self.high)
-
-    def holds(self, param: Any) -> bool:
-        if isinstance(param, bool) or not isinstance(param, int | float) or not self.low <= param <= self.high:
-            return False
-        steps = (param - self.low) / self.step if self.step else 0
-        return math.isclose(steps, round(steps))
-
-    def suggest(self, trial: optuna.trial.BaseTrial, name: str) -> Any:
-        if isinstance(self.low, int):
-            return trial.suggest_int(name, self.low, self.high, step=self.step or 1, log=self.log)
-        return trial.suggest_float(name, self.low, self.high, step=self.step, log=self.log)
+Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
 
 
 class Space:
-    """Turns an Optuna trial's *params* into *values* to lay over a config. `load_space` makes one."""
+    """Turns an Optuna trial's *params* into *values* to lay over a config. `load_space` makes one.
 
-    def __init__(self, config: Config, dimensions: dict[str, Choices | Range]) -> None:
+    :param config: the starting config.
+    :param dimensions: each key's checked choices or range, in the form that a YAML file holds.
+    """
+
+    def __init__(self, config: Config, dimensions: dict[str, Any]) -> None:
         self.config, self.dimensions = config, dimensions
-        self._times = {key: each.times for key, each in dimensions.items() if isinstance(each, Range) and each.times}
-        ranges = [key for key, each in dimensions.items() if isinstance(each, Range)]
+        ranges = {key: entry for key, entry in dimensions.items() if isinstance(entry, dict)}
+        self._times = {key: entry["times"] for key, entry in ranges.items() if "times" in entry}
         # Where the config has a schedule, a range is searched for the value that it starts from.
         self._linear = [key for key in ranges if str(look_up(config.values, key)).startswith(LINEAR_PREFIX)]
         #: Optuna's name for each key. It differs where the param is a factor.
         self.names = {key: f"{key}/{self._times[key]}" if key in self._times else key for key in dimensions}
-        self.distributions = {self.names[key]: each.distribution for key, each in dimensions.items()}
-
-    @property
-    def entries(self) -> dict[str, Any]:
-        """The space as plain data, in the form that a YAML file holds."""
-        return {key: each.entry for key, each in self.dimensions.items()}
+        self.distributions: dict[str, Any] = {self.names[key]: _distribution(dimensions[key]) for key in dimensions}
 
     def suggest(self, trial: optuna.trial.BaseTrial) -> dict[str, Any]:
         """Draw the trial's params, and return their values."""
-        return self.values({self.names[k]: each.suggest(trial, self.names[k]) for k, each in self.dimensions.items()})
+        for name, each in self.distributions.items():
+            if isinstance(each, CategoricalDistribution):
+                trial.suggest_categorical(name, each.choices)
+            else:
+                suggest: Any = trial.suggest_int if isinstance(each, IntDistribution) else trial.suggest_float
+                suggest(name, each.low, each.high, step=each.step, log=each.log)
+        return self.values(trial.params)
 
     def values(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """The config values that a trial's params stand for."""
-        values = {key: each.value(params[self.names[key]]) for key, each in self.dimensions.items()}
+        values = {key: _value(entry, params[self.names[key]]) for key, entry in self.dimensions.items()}
         for key, other in self._times.items():
             whole = values.get(other, look_up(self.config.values, other))
             if isinstance(whole, bool) or not isinstance(whole, int | float):
@@ -137,36 +69,74 @@ class Space:
     def params_near(self, setting: Callable[[str], Any]) -> dict[str, Any]:
         """The params that give each key its `setting`, for the keys where the space holds that."""
         params = {}
-        for key, each in self.dimensions.items():
-            param = each.param(setting(key))
+        for key, name in self.names.items():
+            param = _param(setting(key))
             if key in self._linear:
                 param = float(param.removeprefix(LINEAR_PREFIX))
             if key in self._times:
                 whole = setting(self._times[key])
                 param = param / whole if isinstance(param, int | float) and whole else None
-            if each.holds(param):
-                params[self.names[key]] = param
+            if _holds(self.distributions[name], param):
+                params[name] = param
         return params
 
     def faults(self, build: Callable[[Config], object]) -> Iterator[tuple[str, ValueError]]:
         """The keys with a bound or a choice that `build` refuses, wherever the other keys stand."""
-        others = [{self.names[key]: each.extremes[end] for key, each in self.dimensions.items()} for end in (0, -1)]
-        for key, each in self.dimensions.items():
-            for extreme in each.extremes:
-                points = [self.values({**params, self.names[key]: extreme}) for params in others]
+        extremes = {name: _extremes(each) for name, each in self.distributions.items()}
+        corners = [{name: params[end] for name, params in extremes.items()} for end in (0, -1)]
+        for key, name in self.names.items():
+            for extreme in extremes[name]:
+                points, errors = [self.values({**corner, name: extreme}) for corner in corners], []
                 for values in [{key: points[0][key]}, *points]:
                     try:
                         build(self.config.overlay(values))
                         break
                     except ValueError as error:
-                        if len(values) == 1:
-                            fault = error
+                        errors.append(error)
                 else:
-                    yield key, fault
+                    yield key, errors[0]
                     break
 
     def without(self, keys: Collection[str]) -> "Space":
-        return Space(self.config, {key: each for key, each in self.dimensions.items() if key not in keys})
+        return Space(self.config, {key: entry for key, entry in self.dimensions.items() if key not in keys})
+
+
+def _param(value: Any) -> Any:
+    """Optuna stores only scalars, so a list or mapping goes in as its JSON text."""
+    return json.dumps(value) if isinstance(value, list | tuple | dict) else value
+
+
+def _value(entry: Any, param: Any) -> Any:
+    """A fraction is rounded for a readable config, but never to fewer than a hundred points in its range."""
+    if isinstance(entry, list):
+        return next(option for option in entry if _param(option) == param)
+    low, high = entry["low"], entry["high"]
+    if isinstance(low, int):
+        return param
+    digits = 12 if "step" in entry else 3 + max(math.ceil(math.log10(max(-low, high) / (high - low) / 2)), 0)
+    return min(max(float(f"{param:.{digits}g}"), low), high)
+
+
+def _distribution(entry: Any) -> Distribution:
+    if isinstance(entry, list):
+        return CategoricalDistribution([_param(option) for option in entry])
+    kind = IntDistribution if isinstance(entry["low"], int) else FloatDistribution
+    return kind(**{name: value for name, value in entry.items() if name != "times"})
+
+
+def _extremes(distribution: Distribution) -> list[Any]:
+    if isinstance(distribution, CategoricalDistribution):
+        return list(distribution.choices)
+    return [distribution.low, distribution.high]
+
+
+def _holds(distribution: Distribution, param: Any) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return param in distribution.choices
+    if isinstance(param, bool) or not isinstance(param, int | float):
+        return False
+    steps = (param - distribution.low) / distribution.step if distribution.step else 0
+    return distribution.low <= param <= distribution.high and math.isclose(steps, round(steps))
 
 
 def look_up(values: Mapping[str, Any], key: str) -> Any:
@@ -176,20 +146,38 @@ def look_up(values: Mapping[str, Any], key: str) -> Any:
     return (look_up(found, inner) if isinstance(found, dict) else None) if dot else found
 
 
+def is_within(key: str, outer: str) -> bool:
+    """Whether a value for `outer` replaces that of `key`, as one for `policy_kwargs` does `policy_kwargs.net_arch`."""
+    return f"{key}.".startswith(f"{outer}.")
+
+
 def load_space(config: Config, source: SpaceSource = None) -> Space:
-    """Read a space for `config` from a YAML file or a mapping. None is the algorithm's default space."""
+    """Read and check a space.
+
+    :param config: the starting config.
+    :param source: a YAML file, the name of a shipped space or a mapping. None is the algorithm's default space.
+    """
     if source is None:
-        if config.algo not in OWN_ALGORITHMS:
+        if config.algo not in SHIPPED:
             raise ValueError(f"{config.algo} has no default search space. Write one in a YAML file, and pass --space.")
-        source = str(files("sb3_arena.tuning.spaces") / f"{config.algo}.yml")
+        source = SHIPPED[config.algo]
+    elif isinstance(source, str) and not Path(source).is_file():
+        if re.fullmatch(r"\w+", source):
+            check_choice("space", source, SHIPPED)
+        source = SHIPPED.get(source.removesuffix(".yml"), source)
     data, where = (dict(source), "The space") if isinstance(source, Mapping) else (read_yaml(source), str(source))
     try:
-        entries = dict(_flattened(_section(data, config.env_id)))
-        if not entries:
+        pairs = list(flattened(_section(data, config.env_id)))
+        if not pairs:
             raise ValueError(f"there is nothing to search. Give each key {_HOW}.")
-        return Space(config, {key: _dimension(config, key, entry, entries) for key, entry in entries.items()})
+        check_count("The number of keys", len(pairs), most=MAX_KEYS)
+        for (key, _), (outer, _) in permutations(pairs, 2):
+            if is_within(key, outer):
+                raise ValueError(f"{outer} would replace the value drawn for {key}. Search for only one of them.")
+        return Space(config, {key: _dimension(config, key, entry, dict(pairs)) for key, entry in pairs})
     except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+        error.args = (f"{where}: {error}",)  # The same exception, so that one from a bug keeps its traceback.
+        raise
 
 
 def _is_range(entry: Any) -> bool:
@@ -206,26 +194,27 @@ def _section(data: dict[Any, Any], env_id: str) -> Mapping[Any, Any]:
     for key, entry in data.items():
         if key == name and not isinstance(entry, Mapping):
             raise ValueError(f"the section {name} should hold indented keys, each with {_HOW}.")
-        if _is_range(entry) or not isinstance(entry, Mapping | None):
+        if _is_range(entry) or not isinstance(entry, Mapping | None) or _nests(key):
             raise ValueError(f"{key} stands outside every section. Indent it under the env that it is for.")
     return data[name]
 
 
-def _flattened(entries: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _nests(key: Any) -> bool:
+    return str(key).endswith(("_kwargs", "normalize"))
+
+
+def flattened(entries: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """`policy_kwargs: {net_arch: ...}` means `policy_kwargs.net_arch: ...`."""
     for key, entry in entries.items():
-        if isinstance(entry, Mapping) and not _is_range(entry) and str(key).endswith(("_kwargs", "normalize")):
-            yield from _flattened(entry, f"{prefix}{key}.")
+        if isinstance(entry, Mapping) and not _is_range(entry) and _nests(key):
+            yield from flattened(entry, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", entry
 
 
-def _unquoted(value: Any) -> Any:
-    number = parse_number(value) if isinstance(value, str) else None
-    return value if number is None else number
+def _dimension(config: Config, key: str, entry: Any, entries: dict[str, Any]) -> Any:
+    """The entry, checked. A range is of whole numbers if its bounds are `int`."""
 
-
-def _dimension(config: Config, key: str, entry: Any, entries: dict[str, Any]) -> Choices | Range:
     def checked(value: Any) -> Any:
         """As the config would hold it, so that the key's own type decides between 1 and 1.0."""
         # A key such as noise_std is valid only beside another, which may be in the space too.
@@ -237,25 +226,25 @@ def _dimension(config: Config, key: str, entry: Any, entries: dict[str, Any]) ->
     if isinstance(entry, list | tuple):
         if not 1 <= len(entry) <= MAX_CHOICES:
             raise ValueError(f"{key} needs 1 to {MAX_CHOICES} choices, not {len(entry)}.")
-        options = [checked(option) for option in entry]
-        return Choices([option for index, option in enumerate(options) if option not in options[:index]])
+        return list({_param(option): option for option in map(checked, entry)}.values())
     if not isinstance(entry, Mapping):
-        raise ValueError(f"{key} needs {_HOW}, not {entry!r}. To fix its value, use -params.")
+        raise ValueError(f"{key} needs {_HOW}, not {entry!r:.60}. To fix its value, use -params.")
 
     for name in entry:
-        check_choice(f"key in the range of {key}", name, _RANGE_KEYS)
-    low, high, step = (_unquoted(entry.get(name)) for name in ("low", "high", "step"))
+        check_choice(f"key in the range of {key}", name, ("low", "high", "log", "step", "times"))
+    numbers = [entry.get(name) for name in ("low", "high", "step")]
+    low, high, step = (parse_number(x) if isinstance(x, str) and parse_number(x) is not None else x for x in numbers)
     log, times = entry.get("log", False), entry.get("times")
     check_flag(f"log for {key}", log)
-    check_number(f"low for {key}", low, above=0 if log else -math.inf)
-    check_number(f"high for {key}", high, above=low)
+    check_number(f"low for {key}", low, above=0 if log else -MAX_BOUND)
+    check_number(f"high for {key}", high, above=low, most=MAX_BOUND)
     if step is not None:
-        check_number(f"step for {key}", step, above=0, most=high - low)
+        check_number(f"step for {key}", step, least=(high - low) / MAX_BOUND, most=high - low)
         if log:
             raise ValueError(f"{key} cannot have both log and step. Leave one out.")
-    if times is not None:
-        if not isinstance(times, str) or (_is_range(entries.get(times)) and "times" in entries[times]):
-            raise ValueError(f"times for {key} must name a key that is not itself a factor, not {times!r}.")
-    elif isinstance(checked(low), int) and isinstance(checked(high), int) and (step is None or step == int(step)):
-        return Range(int(low), int(high), log, step and int(step))
-    return Range(float(low), float(high), log, step, times)
+    if times is not None and (not isinstance(times, str) or (_is_range(x := entries.get(times)) and "times" in x)):
+        raise ValueError(f"times for {key} must name a key that is not itself a factor, not {times!r}.")
+    is_whole = not times and all(isinstance(checked(bound), int) for bound in (low, high)) and not (step or 0) % 1
+    kind = int if is_whole else float
+    options = {"log": log, "step": int(step) if step and is_whole else step, "times": times}
+    return {"low": kind(low), "high": kind(high), **{name: value for name, value in options.items() if value}}

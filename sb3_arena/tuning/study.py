@@ -1,11 +1,11 @@
 """A study from start to end: search, choose among the best on fresh seeds, and measure the winner on yet others."""
 
-import logging
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -13,21 +13,21 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_arena.common.checks import check_choice, check_number
+from sb3_arena.common.checks import check_choice
 from sb3_arena.common.signals import stop_signals_handled_by
 from sb3_arena.tuning.database import Database
-from sb3_arena.tuning.definition import record_or_compare
-from sb3_arena.tuning.ledger import Ledger, Proposer, identity, new_trial, queue_again
-from sb3_arena.tuning.objective import SEEDS_PER_STAGE, Objective
-from sb3_arena.tuning.options import Options
+from sb3_arena.tuning.definition import read_definition, record_or_compare
+from sb3_arena.tuning.ledger import Ledger, Proposer, identity, new_trial
+from sb3_arena.tuning.migration import settings_of_format_1
+from sb3_arena.tuning.objective import Objective
+from sb3_arena.tuning.options import SEEDS_PER_STAGE, Options
 from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_report, write_trial
 from sb3_arena.tuning.scoring import Outcome, Scoring
 from sb3_arena.tuning.search import Search, ranked
 from sb3_arena.tuning.workers import Workers, usable_cores
 from sb3_arena.zoo.configs.classes import import_packages
-from sb3_arena.zoo.configs.env_ids import folder_name
+from sb3_arena.zoo.configs.env_ids import folder_name, full_id
 
-FRESH_SEEDS_SUFFIX = " on fresh seeds"
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
@@ -46,37 +46,35 @@ def open_study(algo: str, env_id: str, must_exist: bool = False, /, **settings: 
     for name in settings:
         check_choice("setting", name, [*Options.__dataclass_fields__, *(Objective.__init__.__kwdefaults__ or ())])
     options = Options(**{name: settings.pop(name) for name in Options.__dataclass_fields__ if name in settings})
-    check_number("--n-final-seeds", options.n_final_seeds, most=SEEDS_PER_STAGE)
     import_packages(options.gym_packages)
-    objective = Objective(algo, env_id, **settings)
-    objective.searched_space()
-    name = options.study_name or f"{algo}-{folder_name(objective.config.env_id)}"
+    name = options.study_name or f"{algo}-{folder_name(full_id(env_id))}"
     folder = Path(options.log_folder, "studies", name)
-    database = Database(str(options.storage or folder / "study.db"))
-
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(logging.WARNING)
-    try:
-        with database.explained():
-            yield Study(objective, options, database, name, folder, must_exist)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-        database.close()
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning))
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        database = Database(str(options.storage or folder / "study.db"), options.lost_after)
+        with closing(database), database.explained():
+            earlier = database.find(name)
+            if must_exist and not earlier:
+                raise ValueError(f"There is no study {name} in {database.shown}. Repeat the flags that made it.")
+            if earlier and (definition := read_definition(earlier, folder)):
+                given = {key: value for key, value in settings.items() if value is not None}
+                settings = settings_of_format_1(definition, folder) | given
+            yield Study(Objective(algo, env_id, **settings), options, database, name, folder)
 
 
 class Study:
-    def __init__(
-        self, objective: Objective, options: Options, database: Database, name: str, folder: Path, must_exist: bool
-    ) -> None:
+    """One command's part in a study. `open_study` makes it."""
+
+    def __init__(self, objective: Objective, options: Options, database: Database, name: str, folder: Path) -> None:
         self.objective, self.options, self.database, self.folder = objective, options, database, folder
-        with database.setting_up():
-            database.open(options.lost_after, queue_again)
-            if must_exist and name not in optuna.get_all_study_names(database.storage):
-                raise ValueError(f"There is no study {name} in {database.shown}. Repeat the flags that made it.")
-            self.ledger = Ledger(database, name, objective.direction)
+        self.space = objective.searched_space()
+        self.ledger = Ledger(database, name, objective.direction)
+        with database.locked():
             record_or_compare(self.ledger.study, objective, folder)
-            # Fresh runs are a study too, so they are shared, retried and kept just as trials are.
-            self.fresh_ledger = Ledger(database, name + FRESH_SEEDS_SUFFIX, objective.direction)
+        # Fresh runs are a study too, so they are shared, retried and kept just as trials are.
+        self.fresh_ledger = Ledger(database, f"{name}, fresh seeds", objective.direction)
         self.n_jobs = usable_cores() if options.n_jobs == -1 else min(options.n_jobs, usable_cores())
         self._errors_shown: set[str] = set()
         self._is_stopping = False
@@ -89,9 +87,11 @@ class Study:
         config, options = self.objective.config, self.options
         jobs = f"{self.n_jobs} at a time" + " (one for each core)" * (self.n_jobs < options.n_jobs)
         self.say(f"Tuning {config.algo} on {config.env_id}: {options.n_trials} trials, {jobs}")
-        self.say(f"Searching {', '.join(self.objective.searched_space().dimensions)}")
+        self.say(f"Searching {', '.join(self.space.dimensions)}")
+        for key, reason in self.objective.left_out.items():
+            self.say(f"Not searching {key}: {reason}")
         self.say(f"Study: {self.ledger.study.study_name} in {self.database.shown}")
-        with self._noting_signals(), Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
+        with self._signals_put_off(), Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
             trials = self.search(workers)
             order = ranked(trials, self.objective.scoring)
             best = [trial for trial in order if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])]
@@ -109,7 +109,8 @@ class Study:
             raise RuntimeError("Every finalist failed or diverged on fresh seeds, so best.yml is the starting config.")
         return result
 
-    def _noting_signals(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _signals_put_off(self) -> Iterator[None]:
         """Put Ctrl-C and SIGTERM off until the next look. Raised just anywhere, they can be lost in a finaliser."""
 
         def note(*_: object) -> None:
@@ -117,7 +118,10 @@ class Study:
                 raise KeyboardInterrupt
             self._is_stopping = True
 
-        return stop_signals_handled_by(note)
+        with stop_signals_handled_by(note):
+            yield
+        if self._is_stopping:  # It came after the last look.
+            raise KeyboardInterrupt
 
     def search(self, workers: Workers) -> list[FrozenTrial]:
         search = Search(self.objective, self.options)
@@ -174,18 +178,18 @@ class Study:
                 if not workers.busy and not ledger.others_running:
                     return
                 for trial, outcome in workers.results(_SECONDS_BETWEEN_LOOKS):
-                    if isinstance(outcome, int):
-                        if self._is_stopping:  # The same signal has ended the worker, which is no fault of the trial's.
-                            continue
-                        death = f"Its worker died with exit code {outcome}."
-                        fate = "It will be run again." if ledger.lose(trial, death) else "It is given up."
-                        print(f"Trial {trial.number} of {ledger.study.study_name}: {death} {fate}", file=sys.stderr)
+                    if outcome.died and self._is_stopping:  # The same signal has ended the worker.
                         continue
-                    ledger.finish(trial, outcome)
-                    if outcome.error is not None and outcome.error not in self._errors_shown:
+                    is_retried, name = (
+                        ledger.finish(trial, outcome),
+                        f"Trial {trial.number} of {ledger.study.study_name}",
+                    )
+                    if outcome.died:
+                        fate = "It will be run again." if is_retried else "It is given up."
+                        print(f"{name}: {outcome.error} {fate}", file=sys.stderr)
+                    elif outcome.error is not None and outcome.error not in self._errors_shown:
                         self._errors_shown.add(outcome.error)
-                        print(f"Trial {trial.number} of {ledger.study.study_name} failed:", file=sys.stderr)
-                        print(outcome.error, file=sys.stderr)
+                        print(f"{name} failed:\n{outcome.error}", file=sys.stderr)
                     yield trial, outcome
                 if time.monotonic() - last_beat > self.options.lost_after / 10:
                     ledger.beat()

@@ -83,10 +83,14 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes.values():
-            process.terminate()
-        for pipe in list(self._processes):
-            self._bury(pipe)
+        try:
+            for process in self._processes.values():
+                process.terminate()
+            for pipe in list(self._processes):
+                self._bury(pipe)
+        finally:  # After a second signal. Python would wait at its exit for a worker that hangs.
+            for process in self._processes.values():
+                process.kill()
 
     def give(self, trial: FrozenTrial, bars: dict[int, float] | None) -> None:
         pipe = next((pipe for pipe in self._processes if pipe not in self.busy), None) or self._start()
@@ -97,8 +101,8 @@ class Workers:
             self._bury(pipe)
             self.give(trial, bars)
 
-    def results(self, seconds: float) -> Iterator[tuple[FrozenTrial, Outcome | int]]:
-        """The trials that end within `seconds`, each with its outcome or, if its worker died, the exit code."""
+    def results(self, seconds: float) -> Iterator[tuple[FrozenTrial, Outcome]]:
+        """The trials that end within `seconds`, each with its outcome."""
         ready = wait(list(self.busy), seconds)
         for pipe in [pipe for pipe in self.busy if pipe in ready or not self._processes[pipe].is_alive()]:
             trial = self.busy.pop(pipe)
@@ -107,7 +111,7 @@ class Workers:
                 outcome = pipe.recv() if pipe.poll() else None
             except (EOFError, OSError):
                 outcome = None
-            yield trial, outcome or self._bury(pipe)
+            yield trial, outcome or Outcome(error=f"Its worker died with exit code {self._bury(pipe)}.", died=True)
 
     def _start(self) -> Connection:
         ours, theirs = self._context.Pipe()
@@ -118,9 +122,9 @@ class Workers:
         return ours
 
     def _bury(self, pipe: Connection) -> int:
-        process = self._processes.pop(pipe)
+        process = self._processes[pipe]
         process.join(_SECONDS_TO_EXIT)
         process.kill()
         process.join()
         pipe.close()
-        return process.exitcode
+        return self._processes.pop(pipe).exitcode
