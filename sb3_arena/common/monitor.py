@@ -21,13 +21,15 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_arena.common.vec_wrapper import TransparentWrapper
+
 Info = dict[str, Any]
 
 #: SB3's `EpisodicLifeEnv` and its many copies tell a lost game from a lost life by this attribute.
 _GAME_OVER = "was_real_done"
 
 
-class EpisodeMonitor(VecMonitor):
+class EpisodeMonitor(TransparentWrapper, VecMonitor):
     """Records the episodes of a whole VecEnv, at a cost that grows with finished episodes and not with envs.
 
     The record of a monitor further in is kept, since it was taken before any reward wrapper.
@@ -90,6 +92,8 @@ class EpisodeMonitor(VecMonitor):
             if self.has_lives:
                 return
             info["episode"] = self._counted(index)
+            # A vector env that resets on the next step ends its episodes one empty step late.
+            info["episode"]["l"] -= info.get("idle_step", False)
         episode = info["episode"]
         episode["r"] = round(float(info.get("match_score", episode["r"])), 6)
         for key in self.info_keywords:
@@ -137,6 +141,9 @@ class EpisodeMonitor(VecMonitor):
         self.episode_returns[:] = state["episode_returns"]
         self.episode_starts[:], self.n_steps = state["episode_starts"], state["n_steps"]
         self.t_start = time.time() - state["seconds"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "log": None}  # A copy does not write to the same file.
 
     def close(self) -> None:
         try:
@@ -198,11 +205,11 @@ def monitor_env(env: gym.Env, wrapper_class: Callable[[gym.Env], gym.Env] | None
     :param kwargs: as for SB3's `Monitor`.
     """
     inner: Any = unwrap_wrapper(env, Monitor)
-    if inner is None and (wrapper_class or kwargs):
+    if wrapper_class is None and (inner is None or inner is env):
+        return inner or Monitor(env, **kwargs)
+    if inner is None:
         env = inner = _OwnRewards(env, **kwargs)
-    env = wrapper_class(env) if wrapper_class else env
-    needs_nothing = inner is None or type(env) is Monitor
-    return env if needs_nothing and not wrapper_class else _OuterEnds(env, inner)
+    return _OuterEnds(wrapper_class(env) if wrapper_class else env, inner)
 
 
 class _OwnRewards(Monitor):
@@ -220,7 +227,14 @@ class _OwnRewards(Monitor):
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         self.rewards.append(float(result[1]))
+        self.total_steps += 1
         return result
+
+    def remember(self, episode: Info) -> None:
+        """For `Monitor.get_episode_rewards` and the like."""
+        self.episode_returns.append(episode["r"])
+        self.episode_lengths.append(episode["l"])
+        self.episode_times.append(episode["t"])
 
 
 class _OuterEnds(gym.Wrapper):
@@ -252,12 +266,14 @@ class _OuterEnds(gym.Wrapper):
                 inner = self.inner
                 keywords = {key: info[key] for key in inner.info_keywords if key in info}
                 own = {"r": sum(inner.rewards), "l": len(inner.rewards), "t": time.time() - inner.t_start}
+                if isinstance(inner, _OwnRewards):
+                    inner.remember(own)
                 info["episode"] = {**(earlier or {}), **keywords, **inner.current_reset_info, **own}
                 inner.rewards, inner.needs_reset = [], True
         return observation, reward, terminated, truncated, info
 
 
-class VecOuterEnds(VecEnvWrapper):
+class VecOuterEnds(TransparentWrapper):
     """Goes outside VecEnv wrappers that may end episodes, and tells the `EpisodeMonitor` inside them when they do."""
 
     def __init__(self, venv: VecEnv) -> None:
