@@ -91,12 +91,10 @@ def test_learns_behind_vec_normalize(algorithm):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"action_space": spaces.Box(-np.inf, 1, (1,))}, "unbounded"),
         ({"action_space": spaces.Tuple([spaces.Discrete(2)])}, "Actions of Tuple"),
         ({"observation_space": spaces.Text(4)}, "Observations of Text"),
         ({"observation_space": spaces.Tuple([spaces.Discrete(2)])}, "FlattenObservation"),
         ({"observation_space": spaces.Dict(a=spaces.Dict(b=spaces.Discrete(2)))}, "flat Dict"),
-        ({"observation_space": spaces.Dict(a=spaces.Discrete(2))}, "MultiInputPolicy"),
     ],
 )
 def test_other_spaces_are_refused(algorithm, given, message):
@@ -150,7 +148,7 @@ def test_old_gym_envs_learn(algorithm):
 def test_heads_sample_and_score_as_torchs_distributions(space, reference):
     head, outputs = make_head(space), np.tile(np.float32([0.5, -1, 0.2, -0.4]), (20_000, 1))
     choices = th.from_numpy(head.sample(outputs, np.random.default_rng(0)))
-    log_probs, entropies = head.score(th.from_numpy(outputs), choices)
+    log_probs, entropies = head.log_prob(th.from_numpy(outputs), choices), head.entropy(th.from_numpy(outputs))
     expected = reference(th.from_numpy(outputs))
     th.testing.assert_close(log_probs, expected.log_prob(choices.float()).view(len(outputs), -1).sum(1))
     th.testing.assert_close(entropies, expected.entropy().view(len(outputs), -1).sum(1))

@@ -1,5 +1,4 @@
 default:
-  policy: MlpPolicy
   n_timesteps: 200000
   n_envs: 1
   learning_rate: lin_0.003

@@ -15,9 +15,8 @@ from sb3_arena.cem.population import Generation, Players
 from sb3_arena.cem.ray_workers import RayWorkers
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_count, check_finite, check_flag, check_number
-from sb3_arena.common.monitor import position
-from sb3_arena.common.policies import check_spaces
 from sb3_arena.envs.make import resolve_env
+from sb3_arena.networks.policies import check_spaces
 
 
 class CEM(ArenaAlgorithm):
@@ -116,9 +115,8 @@ class CEM(ArenaAlgorithm):
         self.generation = self._new_generation()
         self.players: Players | None = None
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        self._env_position: list[Any] | None = None  # An env takes its seed at a reset.
+    def _restart_episodes(self) -> None:
+        self.players = None
 
     def _new_generation(self) -> Generation:
         return Generation.empty(self.pop_size, self.n_top or max(self.pop_size // 4, 1), len(self.std))
@@ -133,11 +131,8 @@ class CEM(ArenaAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """Train for `total_timesteps` env steps, logging every `log_interval` generations."""
-        # Resetting the env would cut the long games, so a loop of short calls would rank only the short ones.
-        is_untouched = self._env_position is not None and self.env and position(self.env) == self._env_position
-        restarts = self._last_obs is None or (reset_num_timesteps and not is_untouched)
         total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar, keep_episodes=not restarts
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         env, policy, normalizer = self.env, self.policy, self._vec_normalize_env
         assert env is not None
@@ -148,7 +143,7 @@ class CEM(ArenaAlgorithm):
             return self
 
         mean = policy.parameters_to_vector()
-        if restarts or self.players is None:
+        if self.players is None:
             # The reset cut the games in play short, so the members among them are drawn again.
             self.generation.members_to_start = self.generation.members_to_finish
             weights = draw(mean, self.std, env.num_envs, self.rng)
@@ -184,9 +179,7 @@ class CEM(ArenaAlgorithm):
         else:
             self._warn_if_untrained("No generation ended", "lower pop_size or use fewer env slots")
 
-        self._env_position = position(env)
-        callback.on_training_end()
-        return self
+        return self._end_learn(callback)
 
     def _score_players(self, players: Players, ended: np.ndarray) -> list[int]:
         """Rank the candidates that have played all their episodes, and return their slots."""

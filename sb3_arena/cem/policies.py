@@ -8,7 +8,8 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_arena.common.encoding import saved_as
-from sb3_arena.common.policies import Actor, DensePolicy
+from sb3_arena.networks.layers import Function, as_layers, in_numpy, run_layers
+from sb3_arena.networks.policies import DensePolicy
 
 # Logits must differ by several units before a sampled action says much about the weights behind it.
 OUTPUT_GAIN = 32.0
@@ -35,14 +36,22 @@ class MlpPolicy(DensePolicy):
         super().__init__(observation_space, action_space, net_arch, activation_fn, normalize_observations, log_std_init)
         self.requires_grad_(False)
 
-    def population_actor(self, weights: np.ndarray) -> Actor:
+    def population_actor(self, weights: np.ndarray) -> Function:
         """Run row i of the features through the candidate in row i of `weights`, all in one batched pass.
 
         The actor reads `weights` in place, so it follows when a row is replaced.
         """
-        shapes = [parameter.shape for parameter in self.actor_parameters()]
+        shapes = [parameter.shape for parameter in self.parameters()]
         blocks = np.split(weights, np.cumsum([math.prod(shape) for shape in shapes[:-1]]), axis=1)
-        return self.actor([block.reshape(-1, *shape) for block, shape in zip(blocks, shapes, strict=True)])
+        arrays = [block.reshape(-1, *shape) for block, shape in zip(blocks, shapes, strict=True)]
+        log_stds = [] if self.log_std is None else [arrays.pop(0)]
+        layers, activation = as_layers(arrays), in_numpy(self.activation_fn())
+
+        def act(features: np.ndarray) -> np.ndarray:
+            outputs = run_layers(features[:, None], layers, activation)[:, 0]
+            return np.concatenate([outputs, *log_stds], 1) if log_stds else outputs
+
+        return act
 
     def search_scales(self) -> np.ndarray:
         """The unit in which each weight's spread is measured, so that one setting suits layers of any width."""

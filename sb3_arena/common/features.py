@@ -6,6 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import maybe_transpose
 
+from sb3_arena.common.nesting import leaves
+
 _NUMERIC = (spaces.Box, spaces.MultiBinary)
 _SUPPORTED = (*_NUMERIC, spaces.Discrete, spaces.MultiDiscrete)
 _HALF = np.dtype(np.float16)
@@ -31,26 +33,48 @@ def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
         dtype = space.dtype
         return rows.astype(np.float32 if dtype == _HALF else dtype, copy=False) if xp is np else rows
     if isinstance(space, spaces.Dict):
-        return xp.concatenate([flatten(observations[key], part, xp) for key, part in space.items()], 1)
+        parts = [flatten(observations[key], part, xp) for key, part in space.items()]
+        return xp.concatenate(parts if xp is np else [part.double() for part in parts], 1)
     assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
     columns = observations.reshape(observations.shape[0], -1)
+    if isinstance(space, spaces.Discrete):
+        return columns == xp.arange(int(space.start), int(space.start + space.n), device=columns.device)
+    ranges = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
     one_hots = [
         columns[:, i : i + 1] == xp.arange(start, start + size, device=columns.device)
-        for i, (start, size) in enumerate(zip(np.ravel(space.start).tolist(), sizes, strict=True))
+        for i, (start, size) in enumerate(ranges)
     ]
-    return xp.asarray(xp.concatenate(one_hots, 1), dtype=xp.float32)
+    return xp.concatenate(one_hots, 1)
+
+
+def unflatten(rows: np.ndarray, space: spaces.Space) -> Any:
+    """Undo `flatten`."""
+    if isinstance(space, spaces.Dict):
+        columns = np.split(rows, np.cumsum([spaces.flatdim(part) for part in space.values()])[:-1], 1)
+        return {key: unflatten(own, part) for (key, part), own in zip(space.items(), columns, strict=True)}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        rows = rows.nonzero()[1].reshape(len(rows), -1) - (np.cumsum(sizes) - sizes) + np.ravel(space.start)
+    return rows.reshape(-1, *space.shape).astype(space.dtype, copy=False)  # type: ignore[misc]
+
+
+def count_one_hots(space: spaces.Space) -> int:
+    """How many values of a row are 1 if all of it is one-hot, else 0."""
+    if isinstance(space, spaces.Dict):
+        counts = [count_one_hots(part) for part in space.values()]
+        return all(counts) * sum(counts)
+    return int(np.prod(space.shape)) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
 
 
 def as_batch(observation: Any, space: spaces.Space) -> tuple[Any, bool]:
     """Return what a user passed to `predict` as a batch, and whether it was one already."""
+    if isinstance(space, spaces.Dict) and space.keys() <= (given := leaves(observation)).keys():
+        parts = {key: as_batch(given[key], part) for key, part in space.items()}
+        return {key: batch for key, (batch, _) in parts.items()}, any(was_batch for _, was_batch in parts.values())
     if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
         raise ValueError("predict() got an (observation, info) pair. Unpack it: observation, info = env.reset().")
     if isinstance(space, spaces.Dict):
-        if not isinstance(observation, dict) or space.keys() - observation.keys():
-            raise ValueError(f"predict() needs a dict with the keys {list(space.keys())}.")
-        parts = {key: as_batch(observation[key], part) for key, part in space.items()}
-        return {key: batch for key, (batch, _) in parts.items()}, any(was_batch for _, was_batch in parts.values())
+        raise ValueError(f"predict() needs an observation with the parts {list(space.keys())}.")
     array = np.asarray(observation)
     if array.ndim >= 3:
         array = maybe_transpose(array, space)

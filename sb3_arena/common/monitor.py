@@ -293,12 +293,3 @@ class VecOuterEnds(TransparentWrapper):
             if monitor.episode_starts[index] < monitor.n_steps:
                 monitor.end_episode(index, infos[outer])
         return observations, rewards, dones, infos
-
-
-def position(env: VecEnv) -> list[Any] | None:
-    """Something that changes whenever the env steps or an episode is cut short. None if no monitor can tell."""
-    if monitor := unwrap_vec_wrapper(env, EpisodeMonitor):
-        return [id(env), monitor.n_steps, monitor.episode_starts.tolist()]
-    if all(env.env_is_wrapped(Monitor)):
-        return [id(env), env.get_attr("total_steps"), list(map(len, env.get_attr("rewards")))]
-    return None

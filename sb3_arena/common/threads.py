@@ -44,3 +44,11 @@ def blas_threads(count: int) -> Iterator[None]:
     finally:
         for blas, old_count in before:
             blas.set_num_threads(old_count)
+
+
+@contextmanager
+def threads_sized_for(work: int) -> Iterator[None]:
+    """Both torch's threads and numpy's, for an update whose forward pass makes `work` multiplications."""
+    count = threads_for(work)
+    with torch_threads(count), blas_threads(count):
+        yield

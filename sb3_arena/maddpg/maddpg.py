@@ -227,6 +227,10 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         except MemoryError as error:
             raise ValueError(f"The replay buffer does not fit in memory ({error}). Lower buffer_size.") from error
 
+    def _restart_episodes(self) -> None:
+        self.episode_steps = np.zeros(self.n_envs, np.int64)
+        self.noise = self.rng.standard_normal((self.n_envs, self.policy.n_agents, self.policy.action_size), np.float32)
+
     def learn(
         self,
         total_timesteps: int,
@@ -238,7 +242,6 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     ) -> Self:
         """Train for `total_timesteps` env steps, logging every `log_interval` episodes."""
         check_count("buffer_size, to hold a step of each slot,", self.buffer_size, least=self.n_envs)
-        restarts = reset_num_timesteps or self._last_obs is None
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -251,9 +254,6 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             )
         self.symmetries = self._find_symmetries()
         self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
-        if restarts:
-            self.episode_steps = np.zeros(env.num_envs, np.int64)
-            self.noise = self.rng.standard_normal((env.num_envs, policy.n_agents, policy.action_size), np.float32)
         check_finite("the env's observations", self._last_obs)
         callback.on_training_start(locals(), globals())
 
@@ -279,8 +279,7 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         else:
             self._warn_if_untrained("The random warm-up did not end", "or lower learning_starts")
 
-        callback.on_training_end()
-        return self
+        return self._end_learn(callback)
 
     def current_noise_std(self) -> float:
         if callable(self.noise_std):

@@ -14,10 +14,10 @@ from sb3_arena.common.checks import check_choice, check_count, check_finite, che
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import as_batch
 from sb3_arena.common.multi_agent import joint_shapes
-from sb3_arena.common.networks import in_pieces
 from sb3_arena.common.normalizer import Normalizer
-from sb3_arena.common.policies import ArenaPolicy
 from sb3_arena.maddpg.networks import Array, Network, library
+from sb3_arena.networks.layers import in_pieces
+from sb3_arena.networks.policies import ArenaPolicy
 
 
 @saved_as("maddpg.MlpPolicy")

@@ -11,41 +11,49 @@ Columns = dict[str, np.ndarray]
 
 
 @saved_as("REINFORCE queue")
-@dataclass
+@dataclass(init=False)
 class Queue:
     """Named columns that grow at one end and are dropped from the other, in constant time for each row."""
 
-    #: Views of the rows now held.
-    columns: Columns = field(default_factory=dict)
+    columns: Columns
 
-    def __post_init__(self) -> None:
-        self._buffers = self.columns
+    def __init__(self, columns: Columns | None = None) -> None:
+        self._buffers = columns or {}
         self._begin = 0
-        self._end = self._capacity = len(next(iter(self.columns.values()), ()))
+        self._end = self._capacity = len(next(iter(self._buffers.values()), ()))
+
+    @property  # type: ignore[no-redef]
+    def columns(self) -> Columns:
+        """Views of the rows now held."""
+        return {name: buffer[self._begin : self._end] for name, buffer in self._buffers.items()}
 
     def __len__(self) -> int:
         return self._end - self._begin
 
+    def append(self, row: Columns) -> None:
+        if self._end == self._capacity or len(row) != len(self._buffers):
+            return self.extend({name: value[None] for name, value in row.items()})
+        for name, buffer in self._buffers.items():
+            buffer[self._end] = row[name]
+        self._end += 1
+
     def extend(self, rows: Columns) -> None:
-        n_rows = len(next(iter(rows.values())))
-        if self._end + n_rows > self._capacity:
+        """Where some rows have a column that others lack, those others hold ones: an action mask that allows all."""
+        n_rows, held = len(next(iter(rows.values()))), self.columns
+        if self._end + n_rows > self._capacity or rows.keys() - held.keys():
             # Fresh memory is slow to touch, so the rows move up within the old if that frees enough of it.
-            if 1.5 * (len(self) + n_rows) > self._capacity:
+            if 1.5 * (len(self) + n_rows) > self._capacity or rows.keys() - held.keys():
                 size = self._capacity = 2 * (len(self) + n_rows)
-                self._buffers = {name: np.empty((size, *new.shape[1:]), new.dtype) for name, new in rows.items()}
-            for name, held in self.columns.items():
-                self._buffers[name][: len(held)] = held
+                self._buffers = {name: np.empty((size, *x.shape[1:]), x.dtype) for name, x in (held | rows).items()}
+            for name, buffer in self._buffers.items():
+                buffer[: len(self)] = held.get(name, 1)
             self._begin, self._end = 0, len(self)
         for name, buffer in self._buffers.items():
-            buffer[self._end : self._end + n_rows] = rows[name]
-        self._hold(self._begin, self._end + n_rows)
+            buffer[self._end : self._end + n_rows] = rows.get(name, 1)
+        self._end += n_rows
 
     def drop(self, n_rows: int) -> None:
-        self._hold(self._begin + n_rows, self._end)
-
-    def _hold(self, begin: int, end: int) -> None:
-        self._begin, self._end = begin, end
-        self.columns = {name: buffer[begin:end] for name, buffer in self._buffers.items()}
+        self._begin += n_rows
 
 
 @saved_as("REINFORCE episodes in play")
@@ -54,24 +62,39 @@ class EpisodesInPlay:
     """One row for each vector step, back to the start of the oldest unfinished episode."""
 
     steps: Queue
-    starts: np.ndarray  # (slots,): the row at which each slot's episode began
+    starts: np.ndarray  # (envs,): the row at which each env's episode began
 
     @classmethod
-    def empty(cls, n_slots: int) -> Self:
-        return cls(Queue(), np.zeros(n_slots, np.int64))
+    def empty(cls, n_envs: int) -> Self:
+        return cls(Queue(), np.zeros(n_envs, np.int64))
 
-    def record(self, **step: np.ndarray) -> None:
-        self.steps.extend({name: values[None] for name, values in step.items()})
+    def lengths(self) -> np.ndarray:
+        return len(self.steps) - self.starts
 
-    def take(self, slots: list[int]) -> list[Columns]:
-        """Remove and return the episodes that have just ended in `slots`."""
+    def take(self, envs: list[int]) -> list[Columns]:
+        """Remove and return the episodes that have just ended in `envs`."""
         columns = self.steps.columns
-        episodes = [{name: rows[self.starts[slot] :, slot].copy() for name, rows in columns.items()} for slot in slots]
-        self.starts[slots] = len(self.steps)
+        episodes = [{name: rows[self.starts[env] :, env].copy() for name, rows in columns.items()} for env in envs]
+        self.starts[envs] = len(self.steps)
         n_unneeded = int(self.starts.min())
         self.steps.drop(n_unneeded)
         self.starts -= n_unneeded
         return episodes
+
+
+@saved_as("REINFORCE new episodes")
+@dataclass
+class NewEpisodes:
+    """The episodes that wait for the next update, end to end. `is_last` marks each one's final step."""
+
+    steps: Queue = field(default_factory=Queue)
+    count: int = 0
+
+    def add(self, episode: Columns) -> None:
+        is_last = np.zeros(len(episode["rewards"]), bool)
+        is_last[-1] = True
+        self.steps.extend({**episode, "is_last": is_last})
+        self.count += 1
 
 
 @saved_as("REINFORCE episode store")
@@ -95,11 +118,6 @@ class EpisodeStore:
         return np.repeat(decay ** np.arange(len(self.sizes))[::-1], self.sizes)
 
 
-def least_batch_size(work_per_row: int) -> int:
-    """Short episodes' batches are filled up from the store. That is nearly free with a small network, and only then."""
-    return min(max(5_000_000 // work_per_row, 32), 256)
-
-
 def minibatches(
     weights: np.ndarray, batch_size: int, n_batches: int, rng: np.random.Generator
 ) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -116,9 +134,3 @@ def minibatches(
     counts = np.diff(np.floor(np.cumsum(chances) * n_draws + rng.random()).astype(int), prepend=0)
     draws = rng.permutation(np.repeat(np.arange(len(weights)), counts))
     return [(steps, np.full(len(steps), 1 / len(steps), np.float32)) for steps in np.array_split(draws, n_batches)]
-
-
-def pieces(n_rows: int, row_size: int) -> list[slice]:
-    """Cut a long batch up, so that the network's work on it stays in the cache, and memory does not grow with it."""
-    size = min(max(2**23 // row_size, 64), 4096)
-    return [slice(begin, begin + size) for begin in range(0, n_rows, size)]

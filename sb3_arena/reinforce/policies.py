@@ -1,61 +1,120 @@
 """REINFORCE's general policy, and what any of its policies must offer."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_arena.common.checks import check_number
 from sb3_arena.common.encoding import saved_as
-from sb3_arena.common.networks import make_mlp
+from sb3_arena.common.features import count_one_hots
+from sb3_arena.common.heads import FORBIDDEN, UNBOUNDED_FROM
 from sb3_arena.common.normalizer import Normalizer
-from sb3_arena.common.policies import DensePolicy, StochasticPolicy
-from sb3_arena.reinforce.adam import Adam
+from sb3_arena.networks.adam import make_optimizer
+from sb3_arena.networks.layers import in_pieces
+from sb3_arena.networks.mlp import Mlp, NetArch, hidden_sizes
+from sb3_arena.networks.policies import DensePolicy, StochasticPolicy
 
 
 class ReinforcePolicy(StochasticPolicy):
-    """A stochastic policy with a value estimate and an optimiser."""
+    """A stochastic policy with a value estimate, which a subclass may replace in `values_from` or `predict_values`."""
 
     #: REINFORCE's settings wherever the user gives none.
     defaults: ClassVar[dict[str, Any]]
-    #: Values are learned in standardised units, so that one learning rate suits rewards of any size.
-    return_normalizer: Normalizer
-    #: About how many multiplications torch makes to evaluate one observation.
+    #: About how many multiplications it takes to evaluate one observation.
     work_per_row: int
 
-    def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
-        """Features -> the head's outputs (n, outputs) and standardised values (n,), with gradients."""
-        raise NotImplementedError
-
-    def values(self, features: np.ndarray) -> th.Tensor:
-        """The second half of `evaluate`."""
-        return self.evaluate(features)[1]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        #: Values are learned in standardised units, so that one learning rate suits rewards of any size.
+        self.return_normalizer = Normalizer(1)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule}
 
+    def make_optimizer(self, learning_rate: float) -> th.optim.Optimizer:
+        """Called once the policy is whole, so that it covers the layers that a subclass adds.
+
+        A group's `lr_scale`, if it has one, multiplies the learning rate.
+        """
+        raise NotImplementedError
+
+    def values_from(self, features: th.Tensor) -> th.Tensor:
+        """Features -> values (n, 1), in standard deviations from the mean return."""
+        raise NotImplementedError
+
+    def predict_values(self, observations: PyTorchObs) -> th.Tensor:
+        """The value (n, 1) of each observation, in units of reward."""
+        mean, std = map(np.ndarray.item, self.return_normalizer.moments())
+        return mean + std * self.values_from(self.extract_features(observations))
+
+    def evaluate_actions(
+        self, observations: PyTorchObs, actions: th.Tensor, action_masks: Any = None
+    ) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
+        """As in SB3: the values (n, 1), and the log-probabilities and entropies (n,)."""
+        outputs = self._masked(self.played_outputs(observations), observations, action_masks)
+        distribution = self.head.to_distribution(outputs)
+        indices = actions.reshape(len(outputs), -1) - th.as_tensor(getattr(self.action_space, "start", 0)).reshape(-1)
+        log_probs = distribution.log_prob(indices.reshape(distribution.mode().shape).float())
+        return self.predict_values(observations), log_probs, distribution.entropy()
+
+    def _stock_features(self, rows: np.ndarray) -> th.Tensor:
+        raise NotImplementedError
+
+    def evaluate(self, rows: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
+        """Stored rows -> the head's outputs (n, outputs) and standardised values (n,), with gradients."""
+        if self.overrides("outputs", "get_distribution", "predict_values"):
+            observations = self.observations(rows)
+            mean, std = map(np.ndarray.item, self.return_normalizer.moments())
+            return self.played_outputs(observations), (self.predict_values(observations).reshape(-1) - mean) / std
+        features = self._features(rows)
+        outputs = self.outputs_from(features)
+        return outputs if self.is_stock else outputs.clamp(min=FORBIDDEN), self.values_from(features).reshape(-1)
+
+    def _features(self, rows: np.ndarray) -> th.Tensor:
+        return self._stock_features(rows) if self.is_stock else self.extract_features(self.observations(rows))
+
+    @th.no_grad()
+    def values(self, rows: np.ndarray) -> np.ndarray:
+        """Stored rows -> `predict_values`, as an array (n,)."""
+        is_replaced = self.overrides("predict_values", "evaluate")
+
+        def standardised(piece: np.ndarray) -> np.ndarray:
+            values = self.evaluate(piece)[1] if is_replaced else self.values_from(self._features(piece))
+            return values.numpy(force=True).reshape(-1)
+
+        mean, std = self.return_normalizer.moments()
+        return mean + std * in_pieces(standardised, rows)
+
 
 @saved_as("REINFORCE MlpPolicy")
 class MlpPolicy(ReinforcePolicy, DensePolicy):
-    """One network for the actions, and one of the same shape with ReLUs for the value.
+    """One network for the actions, and one with ReLUs for the value. They share the features extractor, if any.
 
+    :param net_arch: the hidden layers of both, or `dict(pi=[...], vf=[...])`.
     :param value_lr_scale: how much faster the value learns. A value that lags misleads the policy.
+    :param optimizer_class: any of torch's optimisers.
+    :param optimizer_kwargs: its arguments. For Adam, `betas` is (0.7, 0.999): the gradient turns with each new episode.
 
     See `DensePolicy` for the other arguments.
     """
 
+    network_names = ("pi", "vf")
     defaults: ClassVar[dict[str, Any]] = {
         "learning_rate": 0.007,
         "gamma": 0.99,
         "n_episodes": 1,
+        "n_steps": 1,
         "episode_decay": 0.93,
         "min_weight": 0.01,
         "clip_range": 0.4,
+        "target_kl": float("inf"),
         "gae_lambda": 0.93,
+        "normalize_advantage": False,
         "ent_coef": 0.0,
         "vf_coef": 0.5,
         "batch_size": None,
@@ -67,52 +126,95 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         lr_schedule: Schedule,
-        net_arch: Sequence[int] = (64,),
+        net_arch: NetArch = (64,),
         activation_fn: type[nn.Module] = nn.Tanh,
-        normalize_observations: bool = True,
+        normalize_observations: bool | None = None,
         log_std_init: float = -0.5,
         value_lr_scale: float = 3.0,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        unbounded_from: float = UNBOUNDED_FROM,
+        features_extractor_class: type[BaseFeaturesExtractor] = FlattenExtractor,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
     ) -> None:
-        super().__init__(observation_space, action_space, net_arch, activation_fn, normalize_observations, log_std_init)
+        super().__init__(
+            observation_space,
+            action_space,
+            net_arch,
+            activation_fn,
+            normalize_observations,
+            log_std_init,
+            unbounded_from,
+            features_extractor_class,
+            features_extractor_kwargs,
+            normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+        )
         check_number("value_lr_scale", value_lr_scale, least=0)
-        self.value_net = make_mlp([self.n_inputs, *net_arch, 1], nn.ReLU)
-        self.return_normalizer = Normalizer(1)
+        self.value_lr_scale = value_lr_scale
+        self.value_net: nn.Module = Mlp([self.n_inputs, *hidden_sizes(net_arch, "pi", "vf")[1], 1], nn.ReLU)
         self.work_per_row = sum(parameter.numel() for parameter in self.parameters())
-        # Every action starts equally likely, and every state starts at the average value.
-        for parameter in (*self.net[-1].parameters(), *self.value_net[-1].parameters()):
-            nn.init.zeros_(parameter)
-        options: dict[str, Any] = {}
-        if optimizer_class is th.optim.Adam:
-            # Little momentum: the gradient turns with each new episode.
-            optimizer_class, options = Adam, {"fused": True, "betas": (0.7, 0.999)}
-        options.update(optimizer_kwargs or {}, lr=lr_schedule(1))
-        value_group: dict[str, Any] = {"params": list(self.value_net.parameters()), "lr_scale": value_lr_scale}
-        self.optimizer = optimizer_class([{"params": self.actor_parameters()}, value_group], **options)
+        n_one_hots = 0 if self.normalizer or self.features_extractor else count_one_hots(observation_space)
+        for layers in list[Any]([self.net, self.value_net]):
+            if n_one_hots:  # Only that many inputs add to a hidden unit, however many there are.
+                layers[0].weight.data *= (self.n_inputs / n_one_hots) ** 0.5
+            # Every action starts equally likely, and every state starts at the average value.
+            for parameter in layers[-1].parameters():
+                nn.init.zeros_(parameter)
+
+    def make_optimizer(self, learning_rate: float) -> th.optim.Optimizer:
+        for_value = dict.fromkeys(self.value_net.parameters())
+        others = [parameter for parameter in self.parameters() if parameter not in for_value]
+        groups = [{"params": others}, {"params": list(for_value), "lr_scale": self.value_lr_scale}]
+        options = {"betas": (0.7, 0.999)} if self.optimizer_class is th.optim.Adam else {}
+        return make_optimizer(self.optimizer_class, groups, learning_rate, {**options, **self.optimizer_kwargs})
+
+    def values_from(self, features: th.Tensor) -> th.Tensor:
+        return self.value_net(features)
+
+    def _stock_features(self, rows: np.ndarray) -> th.Tensor:
+        return th.as_tensor(self.features(rows), device=self.device)
 
     def observe(self, rows: np.ndarray) -> None:
         """Also cancel, in the first biases, the move of the inputs' mean.
 
         Otherwise a policy that drifts moves the mean, which moves its idea of the centre, and it drifts further.
         """
-        if self.normalizer is None or not self.normalizer.n_rows:
+        if self.normalizer is None or not self.normalizer.n_rows or self.overrides("extract_features"):
             return super().observe(rows)
         old_mean = self.normalizer.moments()[0].copy()
         super().observe(rows)
-        shift = th.from_numpy(self.normalizer.standardize(old_mean[None])[0]).to(self.device)
-        first_layers: tuple[Any, ...] = self.net[0], self.value_net[0]
-        for layer in first_layers:
-            layer.bias.data -= layer.weight.data @ shift
+        shift = th.as_tensor(self.normalizer.standardize(old_mean[None])[0], device=self.device)
+        for network in self.net, self.value_net:
+            if isinstance(network, Mlp) and isinstance(first := network[0], nn.Linear):
+                first.bias.data -= first.weight.data @ shift
 
-    def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
-        inputs = th.from_numpy(features).to(self.device)
-        return self.outputs_from(inputs), self.value_net(inputs).squeeze(1)
 
-    def values(self, features: np.ndarray) -> th.Tensor:
-        if type(self).evaluate is not MlpPolicy.evaluate:  # A subclass may take its values from elsewhere.
-            return super().values(features)
-        return self.value_net(th.from_numpy(features).to(self.device)).squeeze(1)
+@saved_as("REINFORCE CnnPolicy")
+class CnnPolicy(MlpPolicy):
+    """SB3's `NatureCNN` on images, with the actions and the value read straight from its features."""
+
+    defaults: ClassVar[dict[str, Any]] = {**MlpPolicy.defaults, "learning_rate": 3e-4}
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: NetArch = (),
+        features_extractor_class: type[BaseFeaturesExtractor] = NatureCNN,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            lr_schedule,
+            net_arch,
+            features_extractor_class=features_extractor_class,
+            **kwargs,
+        )
 
 
 #: Dict observations are flattened side by side, so the same network serves.

@@ -1,7 +1,7 @@
 """The classic teaching network: N inputs, one hidden layer of M units, and the probability of moving up."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -15,16 +15,13 @@ from sb3_arena.common.checks import check_choice, check_count, check_number
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import flatten
 from sb3_arena.common.heads import Bernoulli
-from sb3_arena.common.networks import host_array, numpy_activation
 from sb3_arena.common.normalizer import Normalizer
-from sb3_arena.common.policies import Actor
-from sb3_arena.reinforce.pixel_adam import PixelAdam
-from sb3_arena.reinforce.pixels import SumLitRows, pack, sum_lit_rows
+from sb3_arena.networks.adam import Adam
+from sb3_arena.networks.layers import Function, in_numpy
+from sb3_arena.networks.pixels import PixelLayer, count_lit, pack, unpack
 from sb3_arena.reinforce.policies import ReinforcePolicy
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
-# Only the few lit pixels add to a hidden unit, so their weights need not shrink with the size of the picture.
-_PIXEL_WEIGHT_SPREAD = 0.18
 
 
 @saved_as("PongPolicy")
@@ -37,19 +34,26 @@ class PongPolicy(ReinforcePolicy):
     :param hidden_units: M.
     :param activation: "relu" or "sigmoid".
     :param init: "scaled" starts with small weights around 0; "uniform" draws every weight from [0, 1].
-    :param hidden_lr_scale: multiplies the learning rate of the pixels' weights, on top of `PixelAdam`'s scaling.
+    :param hidden_lr_scale: multiplies the learning rate of the pixels' weights, on top of each pixel's own step size.
+    :param pixel_init_std: of the pixels' first weights. Few are lit at once, so it does not shrink with their number.
+    :param least_lit_count: a pixel counts as lit at least this many times, which caps its step size.
+    :param warm_up_pictures: until this many are seen, counts are scaled up to what they would then be.
     """
 
-    optimizer: PixelAdam
+    lit_counts: th.Tensor
+    n_pictures: th.Tensor
     defaults: ClassVar[dict[str, Any]] = {
         "learning_rate": LinearSchedule(2.4e-3, 0.0, 1.0),
         "gamma": 0.994,
         "n_episodes": 24,
+        "n_steps": 1,
         "episode_decay": 0.86,
         "min_weight": 0.03,
         # Larger steps learn no sooner, and keep unlearning the replies to serves that seldom come.
         "clip_range": 0.3,
+        "target_kl": math.inf,
         "gae_lambda": 0.94,
+        "normalize_advantage": False,
         "ent_coef": 0.004,
         # The value shares the hidden layer, and with more weight its noise drowns the policy's signal.
         "vf_coef": 0.12,
@@ -66,6 +70,9 @@ class PongPolicy(ReinforcePolicy):
         activation: str = "relu",
         init: str = "scaled",
         hidden_lr_scale: float = 10.0,
+        pixel_init_std: float = 0.18,
+        least_lit_count: int = 18,
+        warm_up_pictures: int = 60_000,
     ) -> None:
         if action_space != spaces.Discrete(2) or not isinstance(observation_space, spaces.Box):
             raise ValueError(
@@ -76,75 +83,96 @@ class PongPolicy(ReinforcePolicy):
         check_choice("activation", activation, _ACTIVATIONS)
         check_choice("init", init, ("scaled", "uniform"))
         check_number("hidden_lr_scale", hidden_lr_scale, least=0)
+        check_number("pixel_init_std", pixel_init_std, least=0)
+        check_count("least_lit_count", least_lit_count)
+        check_count("warm_up_pictures", warm_up_pictures)
         super().__init__(observation_space, action_space)
-        self._settings = {"hidden_units": hidden_units, "activation": activation}
+        self.hidden_units, self.activation, self.init = hidden_units, activation, init
+        self.hidden_lr_scale, self.pixel_init_std = hidden_lr_scale, pixel_init_std
+        self.least_lit_count, self.warm_up_pictures = least_lit_count, warm_up_pictures
         n_inputs = spaces.flatdim(observation_space)
         self.sees_pixels = is_image_space(observation_space) and n_inputs % 64 == 0
         self.normalizer = None if self.sees_pixels else Normalizer(n_inputs)
-        self.return_normalizer = Normalizer(1)
         self.head = Bernoulli(())
         self.work_per_row = hidden_units * (2 if self.sees_pixels else n_inputs + 2)
 
-        spread = _PIXEL_WEIGHT_SPREAD if self.sees_pixels else 1 / math.sqrt(n_inputs)
-        self.hidden_weights = nn.Parameter(spread * th.randn(n_inputs, hidden_units))
-        self.hidden_biases = nn.Parameter(th.zeros(hidden_units))
-        self.activation = _ACTIVATIONS[activation]()
+        self.hidden = PixelLayer(n_inputs, hidden_units, pixel_init_std if self.sees_pixels else n_inputs**-0.5)
+        self.hidden_activation = _ACTIVATIONS[activation]()
         self.output = nn.Linear(hidden_units, 1)
         self.value_output = nn.Linear(hidden_units, 1)
         for parameter in (*self.output.parameters(), *self.value_output.parameters()):
             nn.init.zeros_(parameter)
         if init == "uniform":
-            nn.init.uniform_(self.hidden_weights, 0, 1)
+            nn.init.uniform_(self.hidden.weight, 0, 1)
             nn.init.uniform_(self.output.weight, 0, 1)
+        self.register_buffer("lit_counts", th.zeros(n_inputs))
+        self.register_buffer("n_pictures", th.zeros(()))
 
+    @property
+    def hidden_weights(self) -> th.Tensor:
+        """The N by M matrix."""
+        return self.hidden.weight
+
+    @property
+    def hidden_biases(self) -> th.Tensor:
+        return self.hidden.bias
+
+    @property
+    def device(self) -> th.device:
+        return self.output.weight.device
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        super().to(*args, **kwargs)
+        self.hidden.cpu()
+        return self
+
+    def make_optimizer(self, learning_rate: float) -> th.optim.Optimizer:
         others = [parameter for parameter in self.parameters() if parameter is not self.hidden_weights]
-        lr_scale = hidden_lr_scale if self.sees_pixels else 1.0
-        groups: list[Any] = [{"params": [self.hidden_weights], "lr_scale": lr_scale}, {"params": others}]
-        self.optimizer = PixelAdam(groups, lr_schedule(1), fused=True)
+        lr_scale = self.hidden_lr_scale if self.sees_pixels else 1.0
+        return Adam([{"params": [self.hidden_weights], "lr_scale": lr_scale}, {"params": others}], learning_rate)
 
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        spaces_ = {"observation_space": self.observation_space, "action_space": self.action_space}
-        return {**spaces_, "lr_schedule": self._dummy_schedule, **self._settings}
+    def extract_features(self, observations: PyTorchObs) -> th.Tensor:  # type: ignore[override]
+        """The hidden layer's units."""
+        rows = flatten(observations, self.observation_space, th)
+        inputs = (rows != 0).float() if self.normalizer is None else self.normalizer(rows)
+        return self.hidden_activation(self.hidden(inputs))
+
+    def outputs_from(self, features: th.Tensor) -> th.Tensor:
+        return self.output(features)
+
+    def values_from(self, features: th.Tensor) -> th.Tensor:
+        return self.value_output(features)
 
     def rows(self, observations: Any) -> np.ndarray:
         return pack(observations) if self.sees_pixels else super().rows(observations)
 
+    def observations(self, rows: np.ndarray) -> PyTorchObs:
+        return super().observations(255 * unpack(rows) if self.sees_pixels else rows)
+
+    def _inputs(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.normalizer is None else self.normalizer.standardize(rows)
+
+    def _stock_features(self, rows: np.ndarray) -> th.Tensor:
+        return self.hidden_activation(self.hidden(th.as_tensor(self._inputs(rows), device=self.device)))
+
+    def _stock_actor(self) -> Function:
+        hidden, activation, output = map(in_numpy, (self.hidden, self.hidden_activation, self.output))
+        return lambda rows: output(activation(hidden(self._inputs(rows))))
+
     def observe(self, rows: np.ndarray) -> None:
-        if self.sees_pixels:
-            self.optimizer.count_pictures(self.hidden_weights, rows)
-        else:
-            super().observe(rows)
+        """For pictures, give each pixel a step size of its own.
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """The pixel layer is compiled for the CPU, and stays there whatever the device."""
-        return super()._apply(
-            lambda each: each if self.sees_pixels and each is self.hidden_weights else fn(each), recurse
-        )
-
-    @property
-    def device(self) -> th.device:
-        return self.hidden_biases.device
-
-    def actor(self) -> Actor:
-        parameters = self.hidden_weights, self.hidden_biases, self.output.weight.T, self.output.bias
-        hidden_weights, hidden_biases, output_weights, output_bias = map(host_array, parameters)
-        activation = numpy_activation(type(self.activation))
-
-        def act(features: np.ndarray) -> np.ndarray:
-            sums = sum_lit_rows(features, hidden_weights) if self.sees_pixels else features @ hidden_weights
-            return activation(sums + hidden_biases) @ output_weights + output_bias
-
-        return act
-
-    def evaluate(self, features: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
-        if self.sees_pixels:
-            sums = SumLitRows.apply(features, self.hidden_weights).to(self.device)
-        else:
-            sums = th.from_numpy(features).to(self.device) @ self.hidden_weights
-        hidden = self.activation(sums + self.hidden_biases)
-        return self.output(hidden), self.value_output(hidden).squeeze(1)
-
-    def outputs(self, observations: PyTorchObs) -> th.Tensor:
-        rows = flatten(observations, self.observation_space, th)
-        inputs = (rows != 0).float() if self.normalizer is None else self.normalizer(rows)
-        return self.output(self.activation(inputs @ self.hidden_weights.to(self.device) + self.hidden_biases))
+        A paddle's pixels are lit in one picture in ten, and any one of the ball's in one in 1,000. At one step size the
+        paddles' rows thrash before the ball's have moved. So each row's step is divided by the square root of how many
+        times its pixel has been lit, as the error of an average is. Trodden paths settle, and new ones learn quickly.
+        """
+        if not self.sees_pixels:
+            return super().observe(rows)
+        new_counts = np.zeros(len(self.lit_counts), np.float32)
+        count_lit(rows, new_counts)
+        counts = self.lit_counts.add_(th.as_tensor(new_counts, device=self.lit_counts.device)).cpu()
+        n_pictures = self.n_pictures.add_(len(rows)).item()
+        warmed_up = (counts * max(self.warm_up_pictures / n_pictures, 1)).clamp(min=self.least_lit_count)
+        # The more pixels are lit at once, the more rows push each hidden unit together.
+        n_lit = max(counts.sum().item() / n_pictures, 1)
+        self.optimizer.state[self.hidden_weights]["row_scales"] = (warmed_up / self.warm_up_pictures * n_lit).rsqrt()

@@ -1,11 +1,8 @@
-"""The arithmetic of the policy gradient. Episodes lie end to end, and `is_last` marks each one's final step."""
+"""What followed each step. Episodes lie end to end, and `is_last` marks each one's final step."""
 
 import numpy as np
-import torch as th
 
 from sb3_arena.common.compiled import compiled
-
-MAX_RATIO = 3.0
 
 
 @compiled
@@ -31,16 +28,3 @@ def steady_tail(rewards: np.ndarray, gamma: float) -> float:
     """What a cut-off episode would still earn at its average reward, over the discount's horizon or its own length."""
     horizon = len(rewards) if gamma == 1 else min(1 / (1 - gamma), len(rewards))
     return float(rewards.mean()) * horizon
-
-
-def gradient_weights(
-    advantages: th.Tensor, log_probs: th.Tensor, behaviour_log_probs: th.Tensor, clip_range: float
-) -> th.Tensor:
-    """What multiplies each step's gradient of log-probability: its advantage times its importance ratio.
-
-    A step whose ratio has already moved more than `clip_range` the way its advantage pushes counts for nothing, as in
-    PPO. The other way, the ratio is capped, so that one very old step cannot outweigh a batch.
-    """
-    ratios = (log_probs.detach() - behaviour_log_probs).exp()
-    within_clip = (ratios - 1) * advantages.sign() <= clip_range
-    return advantages * ratios.clamp(max=max(MAX_RATIO, 1 + clip_range)) * within_clip

@@ -14,8 +14,8 @@ from torch import nn
 
 from sb3_arena.common.files import atomic_write
 from sb3_arena.common.normalizer import CLIP, MEAN, SCALE
-from sb3_arena.common.policies import DensePolicy
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
+from sb3_arena.networks.policies import DensePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.runs.evaluation import seeded_play

@@ -8,14 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from numba.cpython.unsafe.numbers import trailing_zeros
+from torch import nn
 
+from sb3_arena.common.checks import check_layers
 from sb3_arena.common.compiled import compiled
+from sb3_arena.networks.layers import Function
 
 
 def pack(pictures: np.ndarray) -> np.ndarray:
     """(n, ...) with a multiple of 64 pixels -> (n, pixels / 8) bytes, with a bit set where a pixel is not 0."""
     return np.packbits(pictures.reshape(-1), bitorder="little").reshape(len(pictures), -1)
+
+
+def unpack(packed: np.ndarray) -> np.ndarray:
+    """Undo `pack`, into (n, pixels) of zeros and ones."""
+    return np.unpackbits(packed, axis=1, bitorder="little")
 
 
 @compiled
@@ -25,14 +32,14 @@ def _list_lit(words: np.ndarray, lit: np.ndarray) -> int:
     for index in range(len(words)):
         word = words[index]
         while word:
-            lit[n_lit] = 64 * index + np.int64(trailing_zeros(word))  # type: ignore[call-arg]
-            n_lit += 1
-            word &= word - np.uint64(1)
+            without_lowest = word & (word - np.uint64(1))
+            lit[n_lit] = 64 * index + int(np.log2(np.float32(word - without_lowest)))
+            n_lit, word = n_lit + 1, without_lowest
     return n_lit
 
 
 @compiled
-def sum_lit_rows(packed: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _sum_lit_rows(packed: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """`pictures @ weights`: (n, pixels / 8), (pixels, m) -> (n, m)."""
     pictures, lit = packed.view(np.uint64), np.empty(len(weights), np.uint32)
     sums = np.zeros((len(packed), weights.shape[1]), np.float32)
@@ -62,7 +69,7 @@ def _add_to_lit_rows(packed: np.ndarray, upstream: np.ndarray, row_of: np.ndarra
 def _row_gradients(packed: np.ndarray, upstream: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`pictures.T @ upstream`, as the pixels that are lit in any picture and their rows."""
     anywhere = np.bitwise_or.reduce(packed.view(np.uint64)).view(np.uint8)
-    pixels = np.unpackbits(anywhere, bitorder="little").view(bool).nonzero()[0]
+    pixels = unpack(anywhere[None])[0].view(bool).nonzero()[0]
     row_of = np.empty(8 * len(anywhere), np.uint32)
     row_of[pixels] = np.arange(len(pixels))
     gradients = np.zeros((len(pixels), upstream.shape[1]), np.float32)
@@ -72,21 +79,48 @@ def _row_gradients(packed: np.ndarray, upstream: np.ndarray) -> tuple[np.ndarray
 
 @compiled
 def count_lit(packed: np.ndarray, counts: np.ndarray) -> None:
+    """Add to each pixel's count the pictures in which it is lit."""
     pictures, lit = packed.view(np.uint64), np.empty(len(counts), np.uint32)
     for picture in range(len(pictures)):
         for k in range(_list_lit(pictures[picture], lit)):
             counts[lit[k]] += 1
 
 
-class SumLitRows(th.autograd.Function):
-    """`sum_lit_rows` with a sparse gradient for the weights."""
+class _SumLitRows(th.autograd.Function):
+    """`_sum_lit_rows` with a sparse gradient for the weights."""
 
     @staticmethod
     def forward(context: Any, packed: np.ndarray, weights: th.Tensor) -> th.Tensor:
         context.packed, context.shape = packed, weights.shape
-        return th.from_numpy(sum_lit_rows(packed, weights.detach().numpy()))
+        return th.from_numpy(_sum_lit_rows(packed, weights.detach().numpy()))
 
     @staticmethod
     def backward(context: Any, *upstream: th.Tensor) -> tuple[None, th.Tensor]:
         pixels, rows = map(th.from_numpy, _row_gradients(context.packed, upstream[0].contiguous().numpy()))
-        return None, th.sparse_coo_tensor(pixels[None], rows, context.shape, check_invariants=False)
+        return None, th.sparse_coo_tensor(pixels[None], rows, context.shape, check_invariants=False, is_coalesced=True)
+
+
+class PixelLayer(nn.Module):
+    """`inputs @ weight + bias`, with one row of `weight` for each input. It always lives on the CPU.
+
+    Inputs are a float tensor, or the bytes that `pack` gives, for which only the rows of lit pixels are touched.
+    """
+
+    def __init__(self, in_features: int, out_features: int, init_std: float) -> None:
+        super().__init__()
+        check_layers([in_features, out_features])
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = nn.Parameter(init_std * th.randn(in_features, out_features))
+        self.bias = nn.Parameter(th.zeros(out_features))
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        if inputs.dtype is th.uint8:
+            return (_SumLitRows.apply(inputs.numpy(force=True), self.weight) + self.bias).to(inputs.device)
+        return (inputs.cpu() @ self.weight + self.bias).to(inputs.device)
+
+    def in_numpy(self) -> Function:
+        weight, bias = self.weight.numpy(force=True), self.bias.numpy(force=True)
+        return lambda inputs: (_sum_lit_rows(inputs, weight) if inputs.dtype == np.uint8 else inputs @ weight) + bias
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
