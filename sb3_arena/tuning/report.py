@@ -101,9 +101,9 @@ def _trial_figure(value: float, runs: list[Run]) -> str:
     """A final score comes with its 95% interval: over the seeds or, with only one, over its episodes."""
     scores = [run["score"] for run in runs if run["end"] == "finished"]
     margin = margin_of_error(np.array(scores)) if len(scores) > 1 else runs[0].get("margin")
-    return (
-        _number(value) if margin is None or len(scores) < len(runs) else _figure(value, value - margin, value + margin)
-    )
+    if margin is None or len(scores) < len(runs):
+        return _number(value)
+    return _figure(value, value - margin, value + margin)
 
 
 def _text(value: Any) -> str:
@@ -127,10 +127,10 @@ def describe_trial(trial: FrozenTrial, outcome: Outcome) -> str:
         verdict = "failed"
     elif outcome.runs[-1]["end"] == "diverged":
         verdict = "diverged"
+    elif outcome.pruned:
+        verdict = f"pruned at {_number(outcome.value)}"
     else:
-        verdict = (
-            f"pruned at {_number(outcome.value)}" if outcome.pruned else _trial_figure(outcome.value, outcome.runs)
-        )
+        verdict = _trial_figure(outcome.value, outcome.runs)
     values = " ".join(f"{key}:{_text(value)}" for key, value in trial.user_attrs["values"].items())
     return f"Trial {trial.number}: {verdict:<28} {values}"
 

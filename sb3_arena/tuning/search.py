@@ -21,12 +21,17 @@ N_LEADERS = 5
 FAILURES_BEFORE_GIVING_UP = 5
 
 
+def is_whole(trial: FrozenTrial) -> bool:
+    """Whether it ran all its seeds, and none diverged to an infinite value."""
+    return trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])
+
+
 def pruning_bars(trials: list[FrozenTrial], scoring: Scoring, pruner: str) -> dict[int, float]:
     """For each step at which trials report, the worst value that carries on.
 
     Optuna's own pruners judge a trial by its best report so far, so one lucky seed would shield all that follow.
     """
-    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])]
+    complete = list(filter(is_whole, trials))
     if pruner == "none" or len(complete) < N_LEADERS:
         return {}
     leaders = heapq.nlargest(N_LEADERS, complete, key=lambda trial: scoring.merit(trial.values[0]))
@@ -43,9 +48,8 @@ def ranked(trials: list[FrozenTrial], scoring: Scoring) -> list[FrozenTrial]:
 
     def rank(trial: FrozenTrial) -> tuple[bool, int, float, float]:
         value, reports = trial.values[0], trial.intermediate_values
-        is_whole = trial.state == TrialState.COMPLETE and math.isfinite(value)
         progress = max(reports, default=0) if math.isfinite(value) else 0
-        return is_whole, progress, scoring.merit(value), scoring.merit(sum(reports.values()))
+        return is_whole(trial), progress, scoring.merit(value), scoring.merit(sum(reports.values()))
 
     return sorted((trial for trial in trials if trial.values), key=rank, reverse=True)
 

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from statistics import fmean, stdev
@@ -22,8 +22,8 @@ from sb3_arena.tuning.migration import settings_of_format_1
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.options import SEEDS_PER_STAGE, Options
 from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_report, write_trial
-from sb3_arena.tuning.scoring import Outcome, Scoring
-from sb3_arena.tuning.search import Search, ranked
+from sb3_arena.tuning.scoring import Scoring
+from sb3_arena.tuning.search import Search, is_whole, ranked
 from sb3_arena.tuning.workers import Workers, usable_cores
 from sb3_arena.zoo.configs.classes import import_packages
 from sb3_arena.zoo.configs.env_ids import folder_name, full_id
@@ -94,15 +94,13 @@ class Study:
         with self._signals_put_off(), Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
             trials = self.search(workers)
             order = ranked(trials, self.objective.scoring)
-            best = [trial for trial in order if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])]
-            if not best:
+            if not any(map(is_whole, trials)):
                 raise RuntimeError(_why_no_winner(trials))
-            rivals = [trial for trial in best if trial.params != self.objective.start_params]
+            rivals = [trial for trial in order if is_whole(trial) and trial.params != self.objective.start_params]
             finalists = self._measure(workers, [None, *rivals[: options.n_finalists]], stage=1)
             winner = choose(finalists, self.objective.scoring)
             # Having been picked for it, the winner's mean there is too kind. These seeds decide nothing.
-            start, *others = self._measure(workers, [None, winner.trial] if winner.trial else [None], stage=2)
-        final = others[0] if others else start
+            start, final = self._measure(workers, [None, winner.trial], stage=2)
         result = Result(self.folder, self.ledger.study, config.overlay(final.changes), final, start, finalists)
         self.say("\n" + write_report(result, self.objective, order, options.gym_packages))
         if not math.isfinite(winner.mean):
@@ -111,7 +109,7 @@ class Study:
 
     @contextmanager
     def _signals_put_off(self) -> Iterator[None]:
-        """Put Ctrl-C and SIGTERM off until the next look. Raised just anywhere, they can be lost in a finaliser."""
+        """Put a signal to stop off until the next look. Raised just anywhere, they can be lost in a finaliser."""
 
         def note(*_: object) -> None:
             if self._is_stopping:
@@ -127,8 +125,7 @@ class Study:
         search = Search(self.objective, self.options)
         if earlier := sum(trial.state.is_finished() for trial in self.ledger.trials()):
             self.say(f"Carrying on from {earlier} finished trials")
-        for trial, outcome in self._work(self.ledger, workers, search.propose, lambda: search.bars):
-            self.say(describe_trial(trial, outcome))
+        self._work(self.ledger, workers, search.propose, search)
         if search.is_exhausted:
             self.say("Every point of the space has been tried.")
         return self.ledger.trials()
@@ -154,19 +151,16 @@ class Study:
             known = by_key(runs)
             return next((new_trial(values, [key[1]]) for key, values in wanted.items() if key not in known), None)
 
-        names = ", ".join(f"trial {trial.number}" if trial else "the starting config" for trial in trials)
+        names = ", ".join(dict.fromkeys(f"trial {t.number}" if t else "the starting config" for t in trials))
         self.say(f"Running {names} on seeds {seeds[0]} to {seeds[-1]}")
-        for _ in self._work(self.fresh_ledger, workers, propose, lambda: None):
-            pass
+        self._work(self.fresh_ledger, workers, propose)
         runs = by_key(self.fresh_ledger.trials())
         return [
             Measurement.of(trial, [runs[identity(values), seed] for seed in seeds], self.objective.scoring)
             for trial, values in zip(trials, changes, strict=True)
         ]
 
-    def _work(
-        self, ledger: Ledger, workers: Workers, propose: Proposer, bars: Callable[[], dict[int, float] | None]
-    ) -> Iterator[tuple[FrozenTrial, Outcome]]:
+    def _work(self, ledger: Ledger, workers: Workers, propose: Proposer, search: Search | None = None) -> None:
         """Keep the workers busy until no command has a trial left to start or to finish."""
         last_beat = time.monotonic()
         try:
@@ -174,23 +168,22 @@ class Study:
                 if self._is_stopping:
                     raise KeyboardInterrupt
                 while len(workers.busy) < workers.size and (trial := ledger.claim(propose)):
-                    workers.give(trial, bars())
+                    workers.give(trial, search.bars if search else None)
                 if not workers.busy and not ledger.others_running:
                     return
                 for trial, outcome in workers.results(_SECONDS_BETWEEN_LOOKS):
                     if outcome.died and self._is_stopping:  # The same signal has ended the worker.
                         continue
-                    is_retried, name = (
-                        ledger.finish(trial, outcome),
-                        f"Trial {trial.number} of {ledger.study.study_name}",
-                    )
+                    is_retried = ledger.finish(trial, outcome)
+                    name = f"Trial {trial.number} of {ledger.study.study_name}"
                     if outcome.died:
                         fate = "It will be run again." if is_retried else "It is given up."
                         print(f"{name}: {outcome.error} {fate}", file=sys.stderr)
                     elif outcome.error is not None and outcome.error not in self._errors_shown:
                         self._errors_shown.add(outcome.error)
                         print(f"{name} failed:\n{outcome.error}", file=sys.stderr)
-                    yield trial, outcome
+                    if search:
+                        self.say(describe_trial(trial, outcome))
                 if time.monotonic() - last_beat > self.options.lost_after / 10:
                     ledger.beat()
                     last_beat = time.monotonic()
