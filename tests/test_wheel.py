@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -29,3 +30,14 @@ def test_the_wheel_holds_everything_and_trains_outside_the_checkout(tmp_path):
     train = ["train", "--algo", "cem", "--env", "CartPole-v1", "-n", "20000"]
     subprocess.run([sys.executable, "-c", program, *train], cwd=tmp_path, check=True)
     assert (tmp_path / "logs/cem/CartPole-v1_1/CartPole-v1.zip").exists()
+
+
+def test_public_names_are_listed_and_load_only_when_used():
+    program = (
+        "import sys, sb3_arena, sb3_arena.cli; sb3_arena.cli.build_parser(); "
+        "assert 'CEM' in dir(sb3_arena) and not {'torch', 'optuna', 'numba'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+    for stub in ROOT.glob("sb3_arena/**/__init__.pyi"):
+        package = import_module(".".join(stub.parent.relative_to(ROOT).parts))
+        assert all(callable(getattr(package, name)) for name in package.__all__) and package.__all__
