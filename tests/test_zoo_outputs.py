@@ -143,6 +143,7 @@ def resaved(order=range(6), delimiter=",", decimal=".", quoting=csv.QUOTE_MINIMA
         MONITOR,
         "\ufeff" + MONITOR,
         MONITOR.strip(),
+        "sep=,\nMy first run\n" + MONITOR,
         MONITOR + "7.0,9,1.5",
         MONITOR.replace("\n", "\r"),
         resaved(),
@@ -153,7 +154,7 @@ def resaved(order=range(6), delimiter=",", decimal=".", quoting=csv.QUOTE_MINIMA
         resaved(delimiter="\t"),
         resaved(decimal=",", quoting=csv.QUOTE_ALL),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_monitor_file_reads_alike_after_a_spreadsheet(text):
     Path("0.monitor.csv").write_bytes(text.encode())

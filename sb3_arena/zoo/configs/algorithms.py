@@ -11,20 +11,14 @@ if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
 OWN_ALGORITHMS = ("cem", "reinforce", "maddpg")
-_CONTRIB = {
-    "crossq": "CrossQ",
-    "ppo_lstm": "RecurrentPPO",
-    "ppo_mask": "MaskablePPO",
-    "qrdqn": "QRDQN",
-    "tqc": "TQC",
-    "trpo": "TRPO",
-}
+_CONTRIB = {"crossq": "CrossQ", "ppo_lstm": "RecurrentPPO", "qrdqn": "QRDQN", "tqc": "TQC", "trpo": "TRPO"}
 
 ALGORITHMS = {
     **{name: f"sb3_arena.{name.upper()}" for name in OWN_ALGORITHMS},
     **{name: f"stable_baselines3.{name.upper()}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")},
     **{name: f"sb3_contrib.{class_name}" for name, class_name in _CONTRIB.items()},
     "ars": "sb3_arena.zoo.configs.ars.ARS",
+    "ppo_mask": "sb3_arena.zoo.configs.maskable.MaskablePPO",
 }
 
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_arena.common.statistics import t_95
 from sb3_arena.zoo.configs.yaml_file import read_yaml
 from sb3_arena.zoo.runs.monitor_file import read_monitor_file
 from sb3_arena.zoo.runs.run_folder import RunFolder
 
 N_POINTS = 500
-# Student's t for a 95% interval, by degrees of freedom.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
 class Curve(NamedTuple):
@@ -76,9 +75,7 @@ def mean_and_interval(curves: list[Curve]) -> tuple[Curve, np.ndarray]:
 
 def interval_margin(values: np.ndarray) -> np.ndarray:
     """(n, ...) -> (...): the half-width of the 95% interval for the mean of two or more samples."""
-    freedom = len(values) - 1
-    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.7 / freedom
-    return t * values.std(0, ddof=1) / np.sqrt(len(values))
+    return t_95(len(values) - 1) * values.std(0, ddof=1) / np.sqrt(len(values))
 
 
 def group_seeds(runs: list[RunFolder]) -> dict[str, list[RunFolder]]:

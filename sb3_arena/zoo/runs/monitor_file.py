@@ -16,6 +16,7 @@ _NUMBERS = ("r", "l", "t", "timesteps")  # SB3's own files lack the last.
 _HEADER = re.compile(r"^.*t_start\W+(\d+(?:\.\d+)?).*", re.MULTILINE)
 _ENV_ID = re.compile(r'env_id"*: "+([^"]*)')
 _NAMES = re.compile(r'^(?:.*[,;\t])?[ "]*[rl][ "]*([,;\t]).*', re.MULTILINE)
+_TITLE = re.compile(r'^(?![ "]*[-+.\d]).+', re.MULTILINE)
 _EMPTY_ROW = re.compile(r'^[ ,;\t"]+$', re.MULTILINE)
 
 
@@ -29,21 +30,17 @@ def read_monitor_file(path: Path) -> tuple[dict[str, Any], Columns]:
     if line := _HEADER.search(text):
         env_id = _ENV_ID.search(line[0])
         header = {"t_start": float(line[1]), "env_id": env_id[1] if env_id else "None"}
-        text = _without(text, line)
+        text = text[: line.start()] + text[line.end() :]
     if "\n" not in text.strip():  # No episode has ended yet.
         return header, {name: np.empty(0) for name in _NUMBERS}
     try:
         columns = _read_columns(text)
     except ValueError as error:
-        cause = str(error).rstrip(".")
+        cause = re.sub(r"float64 at row.*", "a number", str(error)).rstrip(".")  # numpy's rows are not the file's.
         raise ValueError(f"{path} is damaged or not a monitor file: {cause:.200}. Mend it, or remove it.") from error
     # The last key decides first. With every number as a key, the order of the file's rows means nothing.
     order = np.lexsort([columns[name] for name in _NUMBERS if name in columns])
     return header, {name: column[order] for name, column in columns.items()}
-
-
-def _without(text: str, line: re.Match[str]) -> str:
-    return text[: line.start()] + text[line.end() :]
 
 
 def _read_columns(text: str) -> Columns:
@@ -51,9 +48,10 @@ def _read_columns(text: str) -> Columns:
     names = [name.strip() for name in next(csv.reader([line[0]], delimiter=line[1]))] if line else []
     if line is None or not {"r", "l", "t"} <= set(names):
         raise ValueError("no line of UTF-8 text names the columns r, l and t")
-    body, _, last = _EMPTY_ROW.sub("", _without(text, line)).rpartition("\n")
+    above = _TITLE.sub("", text[: line.start()])
+    body, _, last = _EMPTY_ROW.sub("", above + text[line.end() :]).rpartition("\n")
     # Times have decimals, so a file without a point writes them with a comma.
-    decimal_comma = "." not in text
+    decimal_comma = "." not in body + last
     columns = _parse(body, names, line[1], decimal_comma)
 
     # A last line with no end is whole, as an editor may leave it, unless a run is in the middle of writing it.
