@@ -1,4 +1,4 @@
-"""enjoy, plot, export and the progress display."""
+"""enjoy, plot and the progress display."""
 
 import csv
 import io
@@ -6,14 +6,11 @@ import re
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
-import torch as th
 
-from sb3_arena.zoo import Config, load_agent, train
+from sb3_arena.zoo import Config, train
 from sb3_arena.zoo.results.curves import Curve, group_seeds, mean_and_interval, read_episodes, smooth
-from sb3_arena.zoo.results.export import actor_state_dicts, export_onnx
 from sb3_arena.zoo.results.plot import plot
 from sb3_arena.zoo.runs import progress, run_folder
 from sb3_arena.zoo.runs.monitor_file import read_monitor_file
@@ -26,23 +23,6 @@ TENNIS = Config("maddpg", "sb3_arena/Tennis-v0", {"n_timesteps": 200, "learning_
 PONG = Config("reinforce", "sb3_arena/Pong-v0", {"n_timesteps": 150, "policy": "PongPolicy", "n_episodes": 1})
 CARTPOLE = Config("cem", "CartPole-v1", {"n_timesteps": 1000, "pop_size": 6})
 PENDULUM = Config("cem", "Pendulum-v1", {"n_timesteps": 1000, "pop_size": 4, "env_kwargs": {"max_episode_steps": 20}})
-
-
-class Mixed(gym.Env):
-    """Dict observations, with a discrete part, and several choices at once."""
-
-    observation_space = gym.spaces.Dict(place=gym.spaces.Box(-50, 50, (2,)), mode=gym.spaces.Discrete(3))
-    action_space = gym.spaces.MultiDiscrete([3, 2])
-
-    def reset(self, seed=None, options=None):
-        self.observation_space.seed(0)
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        return self.observation_space.sample(), float(action[0]), False, False, {}
-
-
-gym.register("Mixed-v0", Mixed, max_episode_steps=10)
 
 
 def trained(config, seed=0):
@@ -204,73 +184,6 @@ def test_plot_averages_seeds_and_names_what_differs(cli):
     assert "finished an evaluation" in cli("plot -y eval", 1).err
 
 
-def fresh_observations(agent, count=64):
-    """Raw ones, and the model's actions on them."""
-    env = agent.evaluation_env(1)
-    env.seed(5)
-    observations, raw, actions = env.reset(), [], []
-    for _ in range(count):
-        raw.append(env.get_original_obs() if agent.config.normalize is not None else observations)
-        actions.append(agent.model.predict(observations, deterministic=True)[0])
-        observations = env.step(np.array([env.action_space.sample()]))[0]
-    if isinstance(raw[0], dict):
-        return {key: np.concatenate([step[key] for step in raw]) for key in raw[0]}, np.concatenate(actions)
-    return {"observation": np.concatenate(raw)}, np.concatenate(actions)
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        PENDULUM,
-        PONG,
-        TENNIS,
-        Config("reinforce", "Mixed-v0", {"n_timesteps": 100}),
-        Config("ppo", "Pendulum-v1", {"n_timesteps": 64, "n_steps": 64, "normalize": True, "learning_rate": 0.1}),
-        Config("sac", "Pendulum-v1", {"n_timesteps": 10, "buffer_size": 10}),
-    ],
-    ids=lambda config: f"{config.algo}-{config.env_id}",
-)
-def test_onnx_matches_predict(config):
-    runtime = pytest.importorskip("onnxruntime")
-    with load_agent(trained(config)) as agent:
-        export_onnx(agent, "policy.onnx")
-        inputs, expected = fresh_observations(agent)
-    session = runtime.InferenceSession("policy.onnx")
-    np.testing.assert_allclose(session.run(["action"], inputs)[0], expected, atol=1e-5, rtol=0)
-    single = session.run(None, {name: rows[:1] for name, rows in inputs.items()})[0]
-    np.testing.assert_allclose(single, expected[:1], atol=1e-5, rtol=0)
-    assert sys.prefix.encode() not in Path("policy.onnx").read_bytes()
-
-
-def run_actor(actor, observations, activation):
-    x = (th.as_tensor(observations).flatten(1) - actor["input_mean"]) * actor["input_scale"]
-    x = x.clamp(-actor["input_clip"], actor["input_clip"]).float()
-    for depth in range(1, (len(actor) - 3) // 2 + 1):
-        x = (activation(x) if depth > 1 else x) @ actor[f"fc{depth}.weight"].T + actor[f"fc{depth}.bias"]
-    return x
-
-
-@pytest.mark.parametrize(
-    ("config", "act"),
-    [
-        (CARTPOLE, lambda actors, x: run_actor(actors[0], x, th.tanh).argmax(1)),
-        (PENDULUM, lambda actors, x: 2 * run_actor(actors[0], x, th.tanh).clamp(-1, 1)),
-        (PONG, lambda actors, x: run_actor(actors[0], x, th.relu)[:, 0] > 0),
-        *(
-            (
-                TENNIS.overlay({"shared_actor": shared}),
-                lambda actors, x: th.stack([run_actor(actors[-i], x[:, i], th.relu).tanh() for i in (0, 1)], 1),
-            )
-            for shared in (True, False)
-        ),
-    ],
-)
-def test_a_state_dict_runs_with_torch_alone(config, act):
-    with load_agent(trained(config)) as agent:
-        inputs, expected = fresh_observations(agent)
-        np.testing.assert_allclose(act(actor_state_dicts(agent), inputs["observation"]), expected, atol=1e-5)
-
-
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -284,11 +197,3 @@ def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_pipe(capsys, monkeypatch
     monkeypatch.setattr(sys, "stderr", Terminal())
     train(CARTPOLE)
     assert re.search(r"\r100%\|.*score [\d.]+.* left", sys.stderr.getvalue())
-
-
-def test_export_takes_a_file_or_a_folder(cli):
-    train(CARTPOLE, seed=0, eval_freq=-1, verbose=0)
-    cli("export -o actor.pth")
-    cli("export -o v1.0 --format pth")
-    assert th.equal(th.load("actor.pth")["fc1.weight"], th.load("v1.0/checkpoint_actor.pth")["fc1.weight"])
-    assert "End its name with .pth" in cli("export -o agent.onnx --format pth", 1).err

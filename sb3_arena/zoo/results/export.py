@@ -1,21 +1,27 @@
 """An agent without this package: an ONNX graph, and an actor's weights as a plain state dict."""
 
-import contextlib
+import inspect
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from gymnasium import ObservationWrapper, spaces
+from gymnasium.wrappers import FrameStackObservation, NormalizeObservation
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import nn
 
 from sb3_arena.common.files import atomic_write
+from sb3_arena.common.masks import MASK_KEY, MaskReader, mask_size, observed_masks
 from sb3_arena.common.normalizer import CLIP, MEAN, SCALE
+from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
-from sb3_arena.networks.policies import DensePolicy
+from sb3_arena.networks.policies import ArenaPolicy, DensePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.runs.evaluation import seeded_play
@@ -24,64 +30,152 @@ from sb3_arena.zoo.runs.experiment import Experiment
 # Rounding is usually near 1e-6. A graph that is really wrong is off by far more than this.
 _MOST_ROUNDING = 1e-3
 _N_CHECKED = 200
-
-Inputs = dict[str, np.ndarray]
-_SINGLE_INPUT = "observation"
+_MASKS_INPUT = "action_masks"
 
 
-def _as_inputs(observations: Any) -> Inputs:
-    return observations if isinstance(observations, dict) else {_SINGLE_INPUT: observations}
+def _parts(observations: Any) -> dict[str, Any]:
+    """Observations or their space by key, with "" for a whole that is no Dict, as in `WrapperStatistics`."""
+    return dict(observations.items()) if isinstance(observations, dict | spaces.Dict) else {"": observations}
+
+
+def _takes_masks(policy: BasePolicy) -> bool:
+    return _MASKS_INPUT in inspect.signature(policy.predict).parameters
 
 
 class _Actions(nn.Module):
-    """A batch of the env's own observations -> what ``predict(deterministic=True)`` gives after ``VecNormalize``."""
+    """A batch of the env's own observations, and then its masks if any -> what ``predict(deterministic=True)`` gives."""
 
-    def __init__(self, agent: Experiment, env: VecEnv) -> None:
+    def __init__(self, policy: BasePolicy, statistics: WrapperStatistics | None) -> None:
         super().__init__()
-        self.policy, self.is_own = agent.model.policy, agent.is_own
-        self.is_dict = isinstance(env.observation_space, spaces.Dict)
-        parts = dict(env.observation_space) if self.is_dict else {_SINGLE_INPUT: env.observation_space}  # type: ignore[call-overload]
-        self.names = list(parts)
-        self.moments, self.clip = {}, 0.0
-        if normalizer := _observation_normalizer(env):
-            if agent.config.frame_stack:
-                raise ValueError("An agent with both `normalize` and `frame_stack` cannot be exported.")
-            self.clip = normalizer.clip_obs
-            statistics: dict[str, Any] = _as_inputs(normalizer.obs_rms)
-            for name, running in statistics.items():
-                self.moments[name] = th.tensor(running.mean), th.tensor(np.sqrt(running.var + normalizer.epsilon))
+        self.policy, self.statistics, self.spaces = policy, statistics, _parts(policy.observation_space)
 
     def forward(self, *tensors: th.Tensor) -> th.Tensor:
-        inputs = dict(zip(self.names, tensors, strict=True))
-        for name, (mean, deviation) in self.moments.items():
-            inputs[name] = ((inputs[name] - mean) / deviation).float().clamp(-self.clip, self.clip)
-        observations = inputs if self.is_dict else inputs[_SINGLE_INPUT]
-        if self.is_own:
-            return self.policy(observations)
+        parts = dict(zip(self.spaces, tensors, strict=False))
+        masks = tensors[-1] if len(tensors) > len(parts) else None
+        if masks is None and _takes_masks(self.policy):
+            masks = observed_masks(parts, mask_size(self.policy.action_space))
+        # onnxruntime has few operators for narrow types.
+        parts = {key: _widened(part, self.spaces[key]) for key, part in parts.items()}
+        if self.statistics:
+            parts.update(_standardized(parts, self.statistics))
+        return self._act(parts.get("", parts), {} if masks is None else {_MASKS_INPUT: masks})
+
+    def _act(self, observations: Any, masks: dict[str, th.Tensor]) -> th.Tensor:
+        if isinstance(self.policy, ArenaPolicy):
+            return self.policy(observations, **masks)
+        # SB3's policies leave these steps to `predict`, in numpy.
         space = self.policy.action_space
-        actions = self.policy._predict(observations, deterministic=True).reshape(-1, *(space.shape or ()))
+        actions = self.policy._predict(observations, deterministic=True, **masks).reshape(-1, *(space.shape or ()))
         if not isinstance(space, spaces.Box):
             return actions
         low, high = th.tensor(space.low), th.tensor(space.high)
         return low + (actions + 1) * (high - low) / 2 if self.policy.squash_output else actions.clamp(low, high)
 
 
-def _observation_normalizer(env: VecEnv) -> VecNormalize | None:
-    normalizer = unwrap_vec_normalize(env)
-    return normalizer if normalizer and normalizer.norm_obs else None
+def _widened(part: th.Tensor, space: spaces.Space) -> th.Tensor:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return part.long()
+    return part.float() if part.element_size() <= 2 else part if part.is_floating_point() else part.double()
 
 
-def _recording(agent: Experiment, env: VecEnv) -> tuple[Inputs, np.ndarray]:
-    """Observations that the agent really meets, before normalisation, and its actions on them."""
-    normalizer, seen, chosen = _observation_normalizer(env), [], []
+def _standardized(parts: dict[str, th.Tensor], statistics: WrapperStatistics) -> dict[str, th.Tensor]:
+    """As the wrapper does it. Stacked frames lie along the last axis, and those from before an episode stay zero."""
+    means = {key: th.tensor(np.atleast_1d(mean)) for key, mean in statistics.means.items()}
+    # (batch, ..., frames, one frame's last axis)
+    frames = {
+        key: parts[key].double().reshape(parts[key].shape[0], *mean.shape[:-1], -1, mean.shape[-1])
+        for key, mean in means.items()
+    }
+    magnitudes = [part.abs().transpose(1, -2).flatten(2).sum(2) for part in frames.values()]
+    has_begun = th.stack(magnitudes).sum(0).cumsum(1) > 0
+    n_frames = has_begun.shape[1]
+    has_begun = has_begun | (th.arange(n_frames) == n_frames - 1)
+    standardized = {}
+    for key, mean in means.items():
+        std = th.tensor(np.sqrt(np.atleast_1d(statistics.variances[key]) + statistics.epsilon))
+        values = ((frames[key] - mean[..., None, :]) / std[..., None, :]).float()
+        values = values.clamp(-statistics.clip, statistics.clip)
+        if n_frames > 1:
+            values = values * has_begun.reshape(-1, *[1] * (mean.ndim - 1), n_frames, 1)
+        standardized[key] = values.reshape(parts[key].shape)
+    return standardized
+
+
+def _statistics(agent: Experiment, env: VecEnv) -> WrapperStatistics | None:
+    """Those that go into the graph. It stands in for their wrapper, so none outside that may change observations."""
+    kinds: list[Any] = [make.func for make in agent.config.env_wrappers]
+    if NormalizeObservation in kinds:
+        outer = kinds[kinds.index(NormalizeObservation) + 1 :]
+        changes_them = any(issubclass(kind, ObservationWrapper | FrameStackObservation) for kind in outer)
+        if changes_them or getattr(unwrap_vec_normalize(env), "norm_obs", False):
+            raise ValueError(
+                "A graph cannot hold NormalizeObservation's statistics while another wrapper changes observations "
+                "after it. Train with it as the last such wrapper, or with `normalize` in its place."
+            )
+    return WrapperStatistics.of(env)
+
+
+def _before_standardizing(env: VecEnv, parts: dict[str, np.ndarray], statistics: WrapperStatistics) -> dict[str, Any]:
+    """The newest frame of each standardised part, as the env gave it."""
+    if (normalizer := unwrap_vec_normalize(env)) and normalizer.norm_obs:
+        original = _parts(normalizer.get_original_obs())
+        return {key: original[key] for key in statistics.means}
+    mean, std = statistics.means[""], np.sqrt(statistics.variances[""] + statistics.epsilon)
+    newest = parts[""][..., -mean.shape[-1] :] if mean.ndim else parts[""]
+    return {"": (newest * std + mean).astype(np.float32)}  # Gymnasium's wrapper keeps no copy.
+
+
+def _stacked(stack: np.ndarray, frame: np.ndarray, dones: np.ndarray) -> np.ndarray:
+    """As `VecFrameStack` takes in a frame. A stack of one frame is just that frame."""
+    if stack.shape == frame.shape:
+        return frame
+    older = stack[..., frame.shape[-1] :].astype(frame.dtype)
+    older[dones] = 0
+    return np.concatenate([older, frame], -1)
+
+
+class _Recording(NamedTuple):
+    """Observations that the agent really meets, before any standardising; their masks; and its actions on them."""
+
+    parts: dict[str, np.ndarray]
+    masks: np.ndarray | None
+    actions: np.ndarray
+
+
+def _record(agent: Experiment, env: VecEnv, statistics: WrapperStatistics | None) -> _Recording:
+    seen: list[dict[str, np.ndarray]] = []
+    all_masks, actions = [], []
+    reader, takes_masks = MaskReader(env), _takes_masks(agent.model.policy)
+    part_spaces = _parts(env.observation_space)
     with seeded_play(agent.model, env, 0):
         observations: Any = env.reset()
+        infos, dones = None, np.ones(env.num_envs, bool)
         for _ in range(_N_CHECKED):
-            raw = _as_inputs(normalizer.get_original_obs() if normalizer else observations)
-            seen.append({name: part.copy() for name, part in raw.items()})
-            chosen.append(agent.model.predict(observations, deterministic=True)[0])
-            observations = env.step(chosen[-1])[0]
-    return {name: np.concatenate([step[name] for step in seen]) for name in seen[0]}, np.concatenate(chosen)
+            parts = {key: part.astype(part_spaces[key].dtype) for key, part in _parts(observations).items()}
+            frames = _before_standardizing(env, parts, statistics) if statistics else {}
+            stacks = {key: _stacked((seen[-1] if seen else parts)[key], frame, dones) for key, frame in frames.items()}
+            if any(stacks[key].shape != frame.shape for key, frame in frames.items()):
+                _refuse_blank_frames(frames)
+            seen.append(parts | stacks)
+            masks = reader.read(observations, infos, dones) if takes_masks else None
+            all_masks.append(masks)
+            given: Any = {} if masks is None else {_MASKS_INPUT: masks}
+            actions.append(agent.model.predict(observations, deterministic=True, **given)[0])
+            observations, _, dones, infos = env.step(actions[-1])
+    parts = {key: np.concatenate([step[key] for step in seen]) for key in part_spaces}
+    if all(masks is None for masks in all_masks) or (MASK_KEY in parts and not reader.has_method):
+        return _Recording(parts, None, np.concatenate(actions))
+    everything = np.ones((env.num_envs, reader.size), bool)
+    masks = np.concatenate([everything if masks is None else masks for masks in all_masks])
+    return _Recording(parts, masks, np.concatenate(actions))
+
+
+def _refuse_blank_frames(frames: dict[str, np.ndarray]) -> None:
+    if not any(frame.any() for frame in frames.values()):
+        raise ValueError(
+            "This env has observations of all zeros, which a graph cannot tell from the zeros that fill a new frame "
+            "stack. Train with VecFrameStack under vec_env_wrapper in place of frame_stack, and export that."
+        )
 
 
 def export_onnx(agent: Experiment, path: str | Path) -> float:
@@ -90,24 +184,12 @@ def export_onnx(agent: Experiment, path: str | Path) -> float:
         raise ValueError("A recurrent policy cannot be exported: its action depends on more than the observation.")
     runtime, _ = import_extra("onnxruntime", "export"), import_extra("onnxscript", "export")
     env = agent.evaluation_env(1)
-    module = _Actions(agent, env).eval()
-    inputs, expected = _recording(agent, env)
-
-    batch = th.export.Dim("batch")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists optional packages that are not installed.
-    with warnings.catch_warnings(action="ignore"), _unchecked_distributions():
-        program: Any = th.onnx.export(
-            module,
-            tuple(th.from_numpy(inputs[name][:2]) for name in module.names),
-            input_names=module.names,
-            output_names=["action"],
-            dynamic_shapes=(tuple({0: batch} for _ in module.names),),
-            dynamo=True,
-            verbose=False,
-        )
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
-    graph = program.model_proto.SerializeToString()
+    statistics = _statistics(agent, env)
+    parts, masks, expected = _record(agent, env, statistics)
+    inputs = {key or "observation": part for key, part in parts.items()}
+    if masks is not None:
+        inputs[_unused_name(_MASKS_INPUT, inputs)] = masks
+    graph = _trace(_Actions(agent.model.policy, statistics).eval(), inputs)
 
     (actions,) = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"]).run(None, inputs)
     difference = float(np.abs(actions.astype(float) - expected).max())
@@ -118,15 +200,44 @@ def export_onnx(agent: Experiment, path: str | Path) -> float:
     return difference
 
 
-@contextlib.contextmanager
-def _unchecked_distributions() -> Any:
+def _unused_name(name: str, inputs: dict[str, np.ndarray]) -> str:
+    """A Dict observation may have a key of that name, such as the last "action"."""
+    return _unused_name(f"{name}_", inputs) if name in inputs else name
+
+
+def _trace(module: nn.Module, inputs: dict[str, np.ndarray]) -> bytes:
+    batch = th.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists optional packages that are not installed.
+    try:
+        with warnings.catch_warnings(action="ignore"), _unchecked_distributions():
+            program: Any = th.onnx.export(
+                module,
+                tuple(th.from_numpy(rows[:2]) for rows in inputs.values()),
+                input_names=list(inputs),
+                output_names=[_unused_name("action", inputs)],
+                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                dynamo=True,
+                verbose=False,
+            )
+    except th.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ValueError(
+            f"torch cannot turn this policy into a graph ({cause:.200}). "
+            "Its own code must keep to torch's operations, with no numpy and no branch on a value."
+        ) from error
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
+    return program.model_proto.SerializeToString()
+
+
+@contextmanager
+def _unchecked_distributions() -> Iterator[None]:
     """Their argument checks branch on values, which a graph cannot do."""
-    before = th.distributions.Distribution._validate_args
     th.distributions.Distribution.set_default_validate_args(False)
     try:
         yield
     finally:
-        th.distributions.Distribution.set_default_validate_args(before)
+        th.distributions.Distribution.set_default_validate_args(__debug__)  # Torch's default.
 
 
 def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
