@@ -356,11 +356,11 @@ def load_config(
     if not conf_file:
         config._choose_only(_policy_settings(changes))
     if path and path.with_name("args.yml").exists() and not name and "env_kwargs" not in changes:
-        return _as_it_was_run(config)
+        return as_it_was_run(config)
     return config
 
 
-def _as_it_was_run(config: Config) -> Config:
+def as_it_was_run(config: Config) -> Config:
     """A run's own config records the frameskip that we set. Without one, ALE skipped too, and the model expects it."""
     if config.values is config._given:
         return config

@@ -43,7 +43,7 @@ def _takes_masks(policy: BasePolicy) -> bool:
 
 
 class _Actions(nn.Module):
-    """A batch of the env's own observations, and then its masks if any -> what ``predict(deterministic=True)`` gives."""
+    """A batch of the env's own observations, then any masks -> what ``predict(deterministic=True)`` gives."""
 
     def __init__(self, policy: BasePolicy, statistics: WrapperStatistics | None) -> None:
         super().__init__()
