@@ -1,8 +1,10 @@
 """What makes each of our algorithms a true SB3 algorithm. One line in ALGORITHMS adds another."""
 
 import copy
+import inspect
 import io
 import json
+import pickle
 import random
 import zipfile
 from dataclasses import dataclass
@@ -101,6 +103,14 @@ class Watcher(BaseCallback):
         self.events.append("end")
 
 
+class Resets(gym.Wrapper):
+    n_resets = 0
+
+    def reset(self, **kwargs):
+        self.n_resets += 1
+        return self.env.reset(**kwargs)
+
+
 def weights(model):
     return th.cat([tensor.flatten().double().cpu() for tensor in model.policy.state_dict().values()])
 
@@ -145,13 +155,51 @@ def test_callbacks_see_every_step_and_can_stop(case):
     assert model.num_timesteps == 80
 
 
-def test_learning_in_two_calls_equals_learning_in_one(case):
-    model = case.model().learn(STEPS // 2).learn(STEPS // 2, reset_num_timesteps=False)
-    assert model.num_timesteps == STEPS
+@pytest.mark.parametrize("reset_num_timesteps", [False, True])
+def test_learning_in_many_calls_equals_learning_in_one(case, reset_num_timesteps):
+    model = case.model()
+    for _ in range(12):
+        model.learn(STEPS // 12, reset_num_timesteps=reset_num_timesteps)
+    assert model.num_timesteps == (STEPS // 12 if reset_num_timesteps else STEPS)
     assert th.equal(weights(model), weights(case.model().learn(STEPS)))
-    before = model.policy.parameters_to_vector()
-    assert model.learn(STEPS).num_timesteps == STEPS
-    assert not np.array_equal(before, model.policy.parameters_to_vector())
+
+
+@pytest.mark.parametrize("use", ["nothing", "step", "reset"])
+def test_episodes_start_again_only_if_the_env_was_used_between_calls(case, use):
+    env = Resets(gym.make(case.env_id, max_episode_steps=70))
+    model = case.model(env).learn(3)
+    getattr(env, use, lambda: None)(*[env.action_space.sample()] * (use == "step"))
+    before = env.n_resets
+    model.learn(1, reset_num_timesteps=False)
+    assert env.n_resets - before == (use != "nothing")
+
+
+def test_a_model_and_its_policy_can_be_copied_and_pickled(case):
+    model, observations = case.model(verbose=1).learn(STEPS // 2), case.observations()
+    twin = copy.deepcopy(model)
+    for policy in pickle.loads(pickle.dumps(model.policy)), pickle.loads(pickle.dumps(model)).policy, twin.policy:
+        np.testing.assert_array_equal(*(p.predict(observations, deterministic=True)[0] for p in (policy, model.policy)))
+    assert th.equal(weights(twin.learn(STEPS // 2)), weights(model.learn(STEPS // 2)))
+
+
+def test_set_random_seed_decides_what_predict_samples(case):
+    model, observations, samples = case.model(), case.observations(), []
+    for _ in range(2):
+        model.set_random_seed(3)
+        samples.append(model.predict(observations)[0])
+    np.testing.assert_array_equal(*samples)
+
+
+def test_a_saved_model_keeps_its_network_when_a_default_changes(case, tmp_path, monkeypatch):
+    model = case.model(policy_kwargs=None)
+    model.save(tmp_path / "model")
+    name, other = ("hidden_units", 3) if case.policy == "PongPolicy" else ("net_arch", (3, 3))
+    constructor = model.policy_class.__init__
+    names = list(inspect.signature(constructor).parameters)[-len(constructor.__defaults__) :]
+    changed = tuple(other if key == name else value for key, value in zip(names, constructor.__defaults__, strict=True))
+    monkeypatch.setattr(constructor, "__defaults__", changed)
+    assert len(weights(case.model(policy_kwargs=None))) != len(weights(model))
+    assert th.equal(weights(case.cls.load(tmp_path / "model")), weights(model))
 
 
 def test_a_model_saved_from_a_callback_continues_exactly(case):
@@ -304,6 +352,10 @@ def test_a_file_of_format_1_opens_whole(name):
         np.testing.assert_allclose(
             model.predict(then["observations"], deterministic=True)[0], then["actions"], atol=1e-5
         )
+    fresh = case.cls.load(folder / name)
+    fresh.policy.load_from_vector(0 * fresh.policy.parameters_to_vector())
+    fresh.set_parameters(str(folder / name))
+    assert th.equal(weights(fresh), weights(model))
     updates = model._n_updates
     assert model.learn(STEPS, reset_num_timesteps=False).num_timesteps == 2 * STEPS
     assert model._n_updates > updates > 0

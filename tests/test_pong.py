@@ -12,8 +12,9 @@ from stable_baselines3 import PPO
 
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.envs.pong.positions import locate, with_motion
-from sb3_arena.reinforce.pixel_adam import PixelAdam
-from sb3_arena.reinforce.pixels import SumLitRows, pack
+from sb3_arena.networks.adam import Adam
+from sb3_arena.networks.pixels import PixelLayer, pack
+from tests.toy_envs import Probe
 
 PONG = "sb3_arena/Pong-v0"
 
@@ -51,7 +52,7 @@ def test_each_input_passes_the_checker_and_trains(observation):
     before = model.policy.hidden_weights.detach().clone()
     assert not th.equal(model.learn(300).policy.hidden_weights, before)
     observations = play(env, 40)[:, 0]
-    outputs = model.policy.actor()(model.policy.features(model.policy.rows(observations)))
+    outputs = model.policy.actor()(model.policy.rows(observations))
     np.testing.assert_allclose(model.policy.outputs(th.from_numpy(observations)).detach(), outputs, atol=1e-5)
 
 
@@ -149,16 +150,29 @@ def test_the_network_is_the_textbook_one():
     assert policy.predict(picture[None].repeat(4000, 0))[0].mean() == pytest.approx(chance_of_up[0], abs=0.025)
 
 
+def test_it_learns_which_half_of_a_picture_a_dot_is_in():
+    class Dot(Probe):
+        def observe(self):
+            self.observation = np.zeros(64, np.uint8)
+            self.observation[self.np_random.integers(64)] = 255
+            return self.observation.reshape(1, 8, 8)
+
+    env = Dot(gym.spaces.Box(0, 255, (1, 8, 8), np.uint8), reward=lambda x, up: 1.0 if up == x[:32].any() else -1.0)
+    model = REINFORCE("PongPolicy", env, seed=0).learn(1200)
+    dots = 255 * np.eye(64, dtype=np.uint8).reshape(64, 1, 8, 8)
+    assert model.predict(dots, deterministic=True)[0].tolist() == [1] * 32 + [0] * 32
+
+
 def test_the_pixel_layer_and_its_adam_match_torchs():
-    rng = np.random.default_rng(0)
-    ours = th.tensor(rng.standard_normal((192, 5), "f"), requires_grad=True)
-    theirs = ours.detach().clone().requires_grad_()
-    optimizers = PixelAdam([ours], lr=0.1), th.optim.SparseAdam([theirs], lr=0.1)
-    for _ in range(5):
-        pictures = rng.random((7, 192)) < 0.05
-        sums, expected = SumLitRows.apply(pack(pictures), ours), th.from_numpy(pictures).float() @ theirs
-        th.testing.assert_close(sums, expected)
-        sums.sin().sum().backward(), expected.sin().sum().backward()
+    rng, layer = np.random.default_rng(0), PixelLayer(192, 5, 1.0)
+    ours, theirs = layer.weight, layer.weight.detach().clone().requires_grad_()
+    optimizers = Adam([ours], lr=0.1), th.optim.SparseAdam([theirs], lr=0.1)
+    for lit_share in 0.05, 0.05, 1, 0.5, 0.05:
+        pictures = rng.random((7, 192)) < lit_share
+        sums, expected = layer(th.from_numpy(pack(pictures))), th.from_numpy(pictures).float() @ theirs
+        th.testing.assert_close(sums, expected, atol=1e-3, rtol=0)
+        upstream = th.from_numpy(rng.standard_normal((7, 5), np.float32))
+        sums.backward(upstream), expected.backward(upstream)
         th.testing.assert_close(ours.grad.to_dense(), theirs.grad)
         theirs.grad = theirs.grad.to_sparse(1)
         for optimizer in optimizers:
@@ -170,17 +184,17 @@ def test_the_pixel_layer_and_its_adam_match_torchs():
 def test_a_pixel_lit_a_quarter_as_often_steps_twice_as_far():
     pictures = np.zeros((4, 64), bool)
     pictures[:, 0] = pictures[0, 1] = True
-    weights = th.zeros(64, 1, requires_grad=True)
-    optimizer = PixelAdam([weights], lr=0.1)
-    optimizer.count_pictures(weights, pack(pictures))
-    SumLitRows.apply(pack(pictures), weights).sum().backward()
-    optimizer.step()
+    options = {"hidden_units": 1, "pixel_init_std": 0}
+    policy = REINFORCE("PongPolicy", Probe(gym.spaces.Box(0, 255, (1, 8, 8), np.uint8)), 0.1, policy_kwargs=options).policy
+    policy.observe(pack(pictures))
+    policy.hidden(th.from_numpy(pack(pictures))).sum().backward()
+    policy.optimizer.step()
     # Adam's first step is its learning rate, and 1.25 pixels are lit in the average picture.
-    np.testing.assert_allclose(weights.detach()[:3, 0] * 1.25**0.5, [-0.1, -0.2, 0], rtol=1e-4)
+    np.testing.assert_allclose(policy.hidden_weights.detach()[:3, 0] * 1.25**0.5, [-0.1, -0.2, 0], rtol=1e-4)
 
 
 def test_a_row_that_a_sparse_gradient_repeats_takes_one_step():
     weights = th.zeros(3, 1, requires_grad=True)
     weights.grad = th.sparse_coo_tensor([[1, 1]], [[3.0], [-1.0]], (3, 1), check_invariants=True)
-    PixelAdam([weights], lr=0.1).step()
+    Adam([weights], lr=0.1).step()
     np.testing.assert_allclose(weights.detach()[:, 0], [0, -0.1, 0], rtol=1e-4)

@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.common.threads import torch_threads
-from sb3_arena.reinforce import MlpPolicy, reinforce
-from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches, pieces
-from sb3_arena.reinforce.returns import discounted_sums, gradient_weights, lambda_returns, steady_tail
+from sb3_arena.reinforce import losses
+from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
+from sb3_arena.reinforce.returns import discounted_sums, lambda_returns, steady_tail
 from tests.toy_envs import Probe
 
 IS_LAST = np.array([False, False, True, False, True])
@@ -39,8 +39,13 @@ def test_steady_tail_by_hand():
 
 def test_clipped_importance_weights_by_hand():
     ratios, advantages = th.tensor([1.1, 1.5, 0.5, 0.9, 0.5, 1.5, 50]), th.tensor([2.0, 2, 2, -2, -2, -2, -2])
-    weights = gradient_weights(advantages, ratios.log(), th.zeros(7), clip_range=0.2)
-    th.testing.assert_close(weights, th.tensor([2.2, 0, 1, -1.8, 0, -3, -6]))
+    weights = losses.importance_weights(ratios.log(), th.zeros(7), advantages, clip_range=0.2, max_ratio=3)
+    th.testing.assert_close(weights, th.tensor([1.1, 0, 0.5, 0.9, 0, 1.5, 3]))
+
+
+def test_the_kl_estimate_is_exact_on_average():
+    old, new = th.tensor([0.5, 0.5]), th.tensor([0.9, 0.1])
+    assert losses.approx_kl(new.log(), old.log()).dot(old).item() == pytest.approx(np.log(25 / 9) / 2)
 
 
 def test_the_store_decays_and_drops():
@@ -56,7 +61,7 @@ def test_each_slot_gets_its_own_steps_back(seed):
     rng, in_play, expected = np.random.default_rng(seed), EpisodesInPlay.empty(3), [[], [], []]
     for _ in range(200):
         values = rng.random(3)
-        in_play.record(values=values)
+        in_play.steps.append({"values": values})
         for steps, value in zip(expected, values, strict=True):
             steps.append(value)
         ended = np.flatnonzero(rng.random(3) < 0.2).tolist()
@@ -130,24 +135,6 @@ def test_an_older_episode_counts_by_its_decay(correction):
     np.testing.assert_allclose(after - before, 0.1 * expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("policy", ["MlpPolicy", "PongPolicy"])
-def test_a_batch_cut_into_pieces_gives_the_same_update(policy, monkeypatch):
-    def trained():
-        env = Probe(spaces.Box(0, 255, (1, 8, 8), np.uint8), length=20, reward=lambda _, action: action)
-        model = REINFORCE(policy, env, 1e-3, n_episodes=1, split_at_rewards=False, seed=0).learn(60)
-        return [*model.policy.parameters_to_vector(), model.logger.name_to_value["train/value_loss"]]
-
-    whole = trained()
-    monkeypatch.setattr(reinforce, "pieces", lambda n_rows, _: [slice(i, i + 7) for i in range(0, n_rows, 7)])
-    np.testing.assert_allclose(trained(), whole, atol=1e-4)
-
-
-@pytest.mark.parametrize(("n_rows", "row_size"), [(1, 4), (4096, 4), (4097, 4), (1000, 10**5), (200, 10**8)])
-def test_pieces_hold_each_row_once(n_rows, row_size):
-    rows = np.arange(n_rows)
-    assert np.concatenate([rows[piece] for piece in pieces(n_rows, row_size)]).tolist() == rows.tolist()
-
-
 def test_training_saving_and_loading_do_not_import_torchs_compiler(tmp_path):
     program = """
 import sys
@@ -159,26 +146,37 @@ print("torch._dynamo" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True) == "False\n"
 
 
-def test_the_baseline_is_whatever_a_subclass_evaluates():
-    class Constant(MlpPolicy):
-        def evaluate(self, features):
-            outputs, values = super().evaluate(features)
-            return outputs, 0 * values + 1
-
-    model = REINFORCE(Constant, Probe(length=4), episode_decay=0, seed=0).learn(8)
-    np.testing.assert_allclose(model.store.steps.columns["values"], sum(model.policy.return_normalizer.moments())[0])
-
-
-@pytest.mark.parametrize(("width", "n_threads", "batch_size"), [(64, 1, 256), (800, 2, 32)])
-def test_only_a_large_network_gets_threads_and_small_batches(width, n_threads, batch_size):
+@pytest.mark.parametrize(("width", "n_threads"), [(64, 1), (800, 2)])
+def test_only_a_large_network_gets_threads(width, n_threads):
     seen = []
     model = REINFORCE("MlpPolicy", Probe(length=20), gradient_steps=1, policy_kwargs={"net_arch": [width] * 2})
-    model.policy.net.register_forward_hook(lambda _, rows, __: seen.append((th.get_num_threads(), len(rows[0]))))
+    model.policy.value_net.register_forward_hook(lambda *_: seen.append(th.get_num_threads()))
     with torch_threads(2):
-        model.learn(300)
+        model.learn(20)
         assert th.get_num_threads() == 2
-    assert seen[-1][0] == n_threads
-    assert seen[-1][1] == pytest.approx(batch_size, abs=1)
+    assert seen[-1] == n_threads
+
+
+def test_with_no_weight_on_the_value_loss_no_value_steers():
+    model = REINFORCE("MlpPolicy", "CartPole-v1", vf_coef=0)
+    assert (model.baseline, model.gae_lambda) == ("mean", 1)
+    with pytest.raises(ValueError, match="vf_coef above 0"):
+        REINFORCE("MlpPolicy", "CartPole-v1", vf_coef=0, gae_lambda=0.9)
+
+
+def test_an_episode_that_never_ends_is_learned_from_in_parts():
+    env = Probe(length=10**9, reward=lambda observation, action: float(action == (observation[0] > 0)))
+    model = REINFORCE("MlpPolicy", env, gamma=0.5, max_episode_steps=100, seed=0).learn(1000)
+    assert model.predict(np.array([[-0.5, 0, 0], [0.5, 0, 0]]), deterministic=True)[0].tolist() == [0, 1]
+    assert not model.ep_info_buffer
+
+
+def test_episodes_that_a_reset_between_calls_cut_short_are_learned_from():
+    model = REINFORCE("MlpPolicy", env := Probe(length=50), seed=0)
+    for _ in range(3):
+        model.learn(10)
+        env.reset()
+    assert model.policy.return_normalizer.n_rows == 2 * 9
 
 
 def test_a_move_of_the_observations_mean_does_not_move_the_policy():

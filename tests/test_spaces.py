@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import distributions
 
 from sb3_arena import CEM, REINFORCE, make_vec_env
-from sb3_arena.common.features import flatten
+from sb3_arena.common.features import flatten, unflatten
 from sb3_arena.common.heads import make_head
 from sb3_arena.common.normalizer import Normalizer
 from tests.toy_envs import Probe
@@ -64,7 +64,9 @@ def test_trains_saves_and_predicts(algorithm, given, tmp_path):
 def test_rows_match_gymnasiums_flatten(space):
     space.seed(0)
     samples = [space.sample() for _ in range(5)]
-    np.testing.assert_array_equal(flatten(np.array(samples), space), [spaces.flatten(space, s) for s in samples])
+    rows = flatten(np.array(samples), space)
+    np.testing.assert_array_equal(rows, [spaces.flatten(space, s) for s in samples])
+    np.testing.assert_array_equal(unflatten(rows, space), samples)
 
 
 @both
@@ -78,6 +80,14 @@ def test_learns_at_any_scale(algorithm, centre, reach):
     model = CEM("MlpPolicy", env, seed=0) if algorithm is CEM else REINFORCE("MlpPolicy", env, gamma=0, seed=0)
     model.learn(3000 if algorithm is CEM else 600)
     assert evaluate_policy(model, Monitor(env))[0] > 16  # Guessing scores 10.
+
+
+@both
+@pytest.mark.parametrize(("low", "high"), [(-np.inf, np.inf), (-1e10, 1e10), (0, np.inf)])
+def test_learns_actions_with_no_real_bounds(algorithm, low, high):
+    env = Probe(spaces.Box(0, 1, (1,)), spaces.Box(low, high, (1,)), 10, lambda x, action: -abs(action[0] - 2 * x[0]))
+    model = algorithm("MlpPolicy", env, seed=0).learn(6000 if algorithm is CEM else 3000)
+    assert evaluate_policy(model, Monitor(env))[0] > -3  # The best constant answer scores -5.
 
 
 @both

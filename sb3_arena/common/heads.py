@@ -81,7 +81,7 @@ class Categorical(Head):
         return outputs.T.log_softmax(0).gather(0, choices[None]).squeeze(0)
 
     def entropy(self, outputs: th.Tensor) -> th.Tensor:
-        log_probs = outputs.T.log_softmax(0)
+        log_probs = outputs.T.log_softmax(0).clamp(min=FORBIDDEN)
         return -(log_probs.exp() * log_probs).sum(0)
 
     def to_distribution(self, outputs: th.Tensor) -> distributions.Distribution:

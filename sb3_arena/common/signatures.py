@@ -1,7 +1,6 @@
 """What a policy class, perhaps a user's subclass, takes and leaves as it is."""
 
 import inspect
-from functools import cache
 from typing import Any
 
 
@@ -10,7 +9,6 @@ def is_ours(function: Any) -> bool:
     return getattr(function, "__module__", "").startswith(("sb3_arena.", "stable_baselines3."))
 
 
-@cache
 def default_arguments(policy_class: type) -> dict[str, Any]:
     """The defaults of our own constructors, as far as `policy_class` leaves them in force and passes arguments on."""
     defaults, taken = {}, set[str]()

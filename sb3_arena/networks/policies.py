@@ -7,6 +7,7 @@ The torch line is the truth. `actor()` takes a shortcut only where that computes
 """
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from torch import nn
 
 from sb3_arena.common.checks import check_array_size, check_finite, check_flag, check_number
 from sb3_arena.common.features import as_batch, check_observation_space, count_one_hots, flatten, unflatten
-from sb3_arena.common.heads import FORBIDDEN, UNBOUNDED_FROM, Head, make_head
+from sb3_arena.common.heads import UNBOUNDED_FROM, Head, make_head
 from sb3_arena.common.masks import as_masks, observed_masks
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.common.signatures import default_arguments, is_ours
@@ -99,10 +100,8 @@ class StochasticPolicy(ArenaPolicy):
     def played_outputs(self, observations: PyTorchObs) -> th.Tensor:
         """`outputs`, as a subclass's `get_distribution` has them."""
         if self.overrides("get_distribution"):
-            outputs = self.head.from_distribution(self.get_distribution(observations))
-        else:
-            outputs = self.outputs(observations)
-        return outputs.clamp(min=FORBIDDEN)  # A subclass may forbid a choice by a logit of minus infinity.
+            return self.head.from_distribution(self.get_distribution(observations))
+        return self.outputs(observations)
 
     def _masked(self, outputs: th.Tensor, observations: PyTorchObs, masks: Any) -> th.Tensor:
         if masks is None:
@@ -167,7 +166,8 @@ class StochasticPolicy(ArenaPolicy):
             self.set_training_mode(False)
         (observations, was_batch), head = as_batch(observation, self.observation_space), self.head
         outputs = in_pieces(self.actor(), self.rows(observations))
-        check_finite("predict()'s observation, or the policy's weights", outputs)
+        if not math.isfinite(largest := outputs.max()):  # Minus infinity is a subclass's way to forbid a choice.
+            check_finite("predict()'s observation, or the policy's weights", largest)
         if action_masks is None:
             outputs = head.masked(outputs, observed_masks(observations, head.mask_size))
         else:

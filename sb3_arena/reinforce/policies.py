@@ -12,7 +12,7 @@ from torch import nn
 from sb3_arena.common.checks import check_number
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import count_one_hots
-from sb3_arena.common.heads import FORBIDDEN, UNBOUNDED_FROM
+from sb3_arena.common.heads import UNBOUNDED_FROM
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.networks.adam import make_optimizer
 from sb3_arena.networks.layers import in_pieces
@@ -72,8 +72,7 @@ class ReinforcePolicy(StochasticPolicy):
             mean, std = map(np.ndarray.item, self.return_normalizer.moments())
             return self.played_outputs(observations), (self.predict_values(observations).reshape(-1) - mean) / std
         features = self._features(rows)
-        outputs = self.outputs_from(features)
-        return outputs if self.is_stock else outputs.clamp(min=FORBIDDEN), self.values_from(features).reshape(-1)
+        return self.outputs_from(features), self.values_from(features).reshape(-1)
 
     def _features(self, rows: np.ndarray) -> th.Tensor:
         return self._stock_features(rows) if self.is_stock else self.extract_features(self.observations(rows))
@@ -108,7 +107,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "learning_rate": 0.007,
         "gamma": 0.99,
         "n_episodes": 1,
-        "n_steps": 1,
+        "steps_growth": 0.0,
         "episode_decay": 0.93,
         "min_weight": 0.01,
         "clip_range": 0.4,

@@ -46,7 +46,7 @@ class PongPolicy(ReinforcePolicy):
         "learning_rate": LinearSchedule(2.4e-3, 0.0, 1.0),
         "gamma": 0.994,
         "n_episodes": 24,
-        "n_steps": 1,
+        "steps_growth": 0.0,
         "episode_decay": 0.86,
         "min_weight": 0.03,
         # Larger steps learn no sooner, and keep unlearning the replies to serves that seldom come.

@@ -14,6 +14,7 @@ from sb3_arena.common.features import as_batch
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.threads import threads_sized_for
 from sb3_arena.envs.make import resolve_env
+from sb3_arena.networks.layers import in_pieces
 from sb3_arena.networks.policies import check_spaces
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, NewEpisodes, minibatches
@@ -85,7 +86,7 @@ class REINFORCE(ArenaAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        n_steps: int | None = None,
+        steps_growth: float | None = None,
         target_kl: float | None = None,
         normalize_advantage: bool | None = None,
         max_episode_steps: int = 1000,
@@ -105,7 +106,7 @@ class REINFORCE(ArenaAlgorithm):
         self.learning_rate = given_or_default("learning_rate", learning_rate)
         self.gamma = given_or_default("gamma", gamma)
         self.n_episodes = given_or_default("n_episodes", n_episodes)
-        self.n_steps = given_or_default("n_steps", n_steps)
+        self.steps_growth = given_or_default("steps_growth", steps_growth)
         self.episode_decay = given_or_default("episode_decay", episode_decay)
         self.min_weight = given_or_default("min_weight", min_weight)
         self.correction = correction
@@ -143,9 +144,9 @@ class REINFORCE(ArenaAlgorithm):
             check_number("learning_rate", self.learning_rate, least=0)
         for name in "gamma", "gae_lambda", "min_revalued_weight":
             check_number(name, getattr(self, name), least=0, most=1)
-        for name in "clip_range", "ent_coef", "vf_coef", "mask_coef":
+        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "mask_coef":
             check_number(name, getattr(self, name), least=0)
-        for name in "n_episodes", "n_steps", "max_episode_steps":
+        for name in "n_episodes", "max_episode_steps":
             check_count(name, getattr(self, name))
         for name in "batch_size", "gradient_steps":
             if getattr(self, name) is not None:
@@ -270,7 +271,7 @@ class REINFORCE(ArenaAlgorithm):
     def _is_update_due(self) -> bool:
         if self.new_episodes.count < self.n_episodes:
             return False
-        return len(self.new_episodes.steps) >= min(self.n_steps, 0.02 * self.policy.return_normalizer.n_rows)
+        return len(self.new_episodes.steps) >= self.steps_growth * math.sqrt(self.policy.return_normalizer.n_rows)
 
     def train(self) -> None:
         """Take the new episodes into the store, and learn from all of it."""
@@ -283,6 +284,7 @@ class REINFORCE(ArenaAlgorithm):
         learning_rate = self.lr_schedule(self._current_progress_remaining) * self.lr_factor
         for group in policy.optimizer.param_groups:
             group["lr"] = learning_rate * group.get("lr_scale", 1)
+        self._tweak()
 
         n_new_steps, weights = len(new["rows"]), self.store.weights(self.episode_decay)
         batch_size = self.batch_size or max(n_new_steps, 256)
@@ -301,6 +303,8 @@ class REINFORCE(ArenaAlgorithm):
                 loss.backward()
                 policy.optimizer.step()
             policy.set_training_mode(False)
+            if self.target_kl < math.inf:
+                self._adapt_learning_rate(new)
 
         if self._n_updates > 0:
             policy.observe(new["rows"])
@@ -311,6 +315,18 @@ class REINFORCE(ArenaAlgorithm):
         self.logger.record("train/entropy", policy.head.entropy(outputs.detach()).mean().item())
         if self.baseline == "value":
             self.logger.record("train/value_loss", value_losses.mean().item())
+
+    def _tweak(self):
+        pass
+
+    def _adapt_learning_rate(self, new: Columns) -> None:
+        """Steer the KL divergence of an update towards `target_kl`. It grows with the square of the step size."""
+        head = self.policy.head
+        outputs = head.masked(in_pieces(self.policy.actor(), new["rows"]), new.get("masks"))
+        log_probs = head.log_prob(th.from_numpy(outputs), th.from_numpy(new["choices"]))
+        kl = self.kl = losses.approx_kl(log_probs, th.from_numpy(new["log_probs"])).mean().item()
+        change = math.sqrt(self.target_kl / max(kl, 1e-12))
+        self.lr_factor = min(self.lr_factor * min(max(change, 0.5), 1.25), 1.0)
 
     def _losses(self, batch: Columns) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """Each step's loss; and for the log, the head's outputs and the value's part of the loss."""
@@ -364,5 +380,8 @@ class REINFORCE(ArenaAlgorithm):
             advantages = (stored["returns"] - np.average(stored["returns"], weights=weights)) / std
         else:
             advantages = stored["returns"]
+        if self.normalize_advantage:
+            centred = advantages - np.average(advantages, weights=weights)
+            advantages = centred / (np.sqrt(np.average(centred**2, weights=weights)) or 1)
         targets = (stored["returns"] - mean) / std
         return {"advantages": advantages.astype(np.float32), "targets": targets.astype(np.float32)}
