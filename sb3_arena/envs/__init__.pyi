@@ -2,3 +2,4 @@ from .agent_slots import AgentsAsSlots as AgentsAsSlots
 from .make import make_vec_env as make_vec_env
 from .pettingzoo import PettingZooEnv as PettingZooEnv
 from .unity.env import UnityVecEnv as UnityVecEnv
+from .vector import VectorEnvAdapter as VectorEnvAdapter

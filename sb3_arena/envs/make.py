@@ -1,20 +1,24 @@
-"""From an env id to the fastest VecEnv that we have for it."""
+"""From an env id or object to the fastest VecEnv that we have for it."""
 
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from stable_baselines3.common import env_util
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_arena.common.checks import check_choice, check_count, unknown_name
-from sb3_arena.common.monitor import EpisodeMonitor
+from sb3_arena.common.checks import SIZE_LIMITS, check_choice, check_count, unknown_name
+from sb3_arena.common.monitor import EpisodeMonitor, monitored
 from sb3_arena.common.seeding import derive_seed
+from sb3_arena.envs.foreign import as_vec_env, prepare_env
+from sb3_arena.envs.plain import PlainSteps
+from sb3_arena.envs.pool import EnvPoolVecEnv
+from sb3_arena.envs.sequential import SequentialVecEnv
+from sb3_arena.envs.vector import VectorEnvAdapter
 
 # Keyed by entry point, so that an id which a user has registered anew never gets the wrong simulator.
 _CLASSIC = "gymnasium.envs.classic_control"
@@ -35,6 +39,8 @@ def find_spec(env_id: str) -> EnvSpec:
     if module == "pettingzoo":
         adapter = "sb3_arena.envs.pettingzoo:PettingZooEnv"
         return EnvSpec(env_id, adapter, disable_env_checker=True, kwargs={"env": name})
+    if module == "envpool":
+        return EnvSpec(env_id, vector_entry_point="sb3_arena.envs.pool:EnvPoolVecEnv")
     if module:
         import_module(module)
     if name not in gym.registry:
@@ -47,9 +53,29 @@ def find_spec(env_id: str) -> EnvSpec:
     return max(versions, key=lambda spec: spec.version or 0)
 
 
-def _batched_env(env_id: str, n_envs: int, env_kwargs: dict[str, Any]) -> VecEnv | None:
-    """Return our simulator for this id, unless we have none or it does not take these arguments."""
+def can_draw(env_id: str) -> bool:
+    """Whether the env takes `render_mode="rgb_array"`."""
+    if env_id.startswith("unity:"):
+        return False
     spec = find_spec(env_id)
+    if env_id.startswith("envpool:"):
+        return True
+    entry_point = spec.entry_point or spec.vector_entry_point
+    creator: Any = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    metadata = getattr(creator, "metadata", None)
+    has_pictures = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
+    return has_pictures and any(
+        parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(creator).parameters.values()
+    )
+
+
+def _batched_env(spec: EnvSpec, n_envs: int, env_kwargs: dict[str, Any]) -> VecEnv | None:
+    """Return an env that steps all its copies in one call, unless this id has none that takes these arguments."""
+    if spec.id.startswith("envpool:"):
+        return EnvPoolVecEnv(spec.id.removeprefix("envpool:"), n_envs, **env_kwargs)
+    if spec.entry_point is None:
+        return VectorEnvAdapter(gym.make_vec(spec, n_envs, **env_kwargs))
     if not isinstance(spec.entry_point, str) or spec.entry_point not in _BATCHED or spec.additional_wrappers:
         return None
     simulator: Any = load_env_creator(f"sb3_arena.envs.{_BATCHED[spec.entry_point]}")
@@ -85,65 +111,64 @@ def make_vec_env(
     vec_env_cls: type[DummyVecEnv | SubprocVecEnv] | None = None,
     monitor_kwargs: dict[str, Any] | None = None,
 ) -> VecEnv:
-    """Return a monitored VecEnv: our batched one where there is one and the arguments allow it, else SB3's own.
+    """Return a monitored VecEnv: a batched one where there is one and the arguments allow it, else a `DummyVecEnv`.
 
-    :param env_id: a Gymnasium id, `unity:PATH`, or a function that makes an env.
-    :param n_envs: the number of slots or, for Unity, of players.
+    :param env_id: a Gymnasium id, `pettingzoo:MODULE`, `envpool:ID`, `unity:PATH`, or a function that makes an env.
+    :param n_envs: the number of parallel envs or, for Unity, of players.
+    :param seed: decides the episodes from the next reset on.
+    :param env_kwargs: the env's own arguments. It draws only if they have a `render_mode`.
     :param monitor_dir: folder for a CSV file of the episodes.
-    :param wrapper_class: wraps each single env, so it rules out a batched one. So does `vec_env_cls`.
+    :param wrapper_class: wraps each single env, so it rules out a batched one.
+    :param vec_env_cls: steps the single envs, so it rules out a batched one too.
+    :param monitor_kwargs: as for SB3's `Monitor`. All but `info_keywords` rule out a batched env.
     """
     check_count("n_envs", n_envs)
-    env_kwargs, monitor_kwargs = env_kwargs or {}, monitor_kwargs or {}
+    env_kwargs, monitor_kwargs = env_kwargs or {}, dict(monitor_kwargs or {})
+    info_keywords = monitor_kwargs.pop("info_keywords", ())
     env_seed = derive_seed(seed, "env")
-    env = None
     needs_single_envs = wrapper_class or vec_env_cls or monitor_kwargs
-    if isinstance(env_id, str) and env_id.startswith("unity:"):
-        if needs_single_envs:
-            raise ValueError("A Unity scene has no single envs to wrap. Put a VecEnvWrapper around the whole.")
-        env = _unity_env(env_id, n_envs, env_seed, env_kwargs)
-    elif isinstance(env_id, str) and not needs_single_envs:
-        env = _batched_env(env_id, n_envs, env_kwargs)
-    is_batched = env is not None
+    env, make = None, env_id
+    if isinstance(env_id, str):
+        spec = None if env_id.startswith("unity:") else find_spec(env_id)
+        if needs_single_envs and (spec is None or spec.entry_point is None):
+            raise ValueError(f"{env_id} has no single envs to wrap. Put a VecEnvWrapper around the whole.")
+        if spec is None:
+            env = _unity_env(env_id, n_envs, env_seed, env_kwargs)
+        elif not needs_single_envs:
+            env = _batched_env(spec, n_envs, env_kwargs)
+        # A worker process would not find the id in its own registry.
+        make = partial(gym.make, spec)  # type: ignore[arg-type]
     if env is None:
-        env = env_util.make_vec_env(
-            _single_env_maker(env_id),
-            n_envs,
-            env_seed,
-            wrapper_class=wrapper_class,
-            env_kwargs=env_kwargs,
-            vec_env_cls=vec_env_cls,
-            monitor_kwargs=monitor_kwargs,
-        )
+
+        def make_one(index: int) -> gym.Env:
+            single = prepare_env(make(**env_kwargs), wrapper_class, **monitor_kwargs)  # type: ignore[operator]
+            single.action_space.seed(env_seed + index)
+            return single
+
+        env = _side_by_side([partial(make_one, index) for index in range(n_envs)], vec_env_cls)
     env.seed(env_seed)
-    if is_batched or monitor_dir is not None or env.has_attr("n_agents"):
-        env = EpisodeMonitor(env, monitor_dir, monitor_kwargs.get("info_keywords", ()))
-    return env
+    return EpisodeMonitor(env, monitor_dir, info_keywords)
 
 
-def _single_env_maker(env_id: str | Callable[..., gym.Env]) -> Callable[..., gym.Env]:
-    """Hand over the spec and not the id, which a worker process would not find in its own registry."""
-    if not isinstance(env_id, str):
-        return env_id
-    spec = find_spec(env_id)
-
-    def make(**env_kwargs: Any) -> gym.Env:
-        creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-        metadata = getattr(creator, "metadata", None)
-        can_draw = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
-        if can_draw and "render_mode" in inspect.signature(creator).parameters:  # type: ignore[arg-type]
-            env_kwargs = {"render_mode": "rgb_array", **env_kwargs}
-        return gym.make(spec, **env_kwargs)
-
-    return make
+def _side_by_side(makers: list[Any], vec_env_cls: Any) -> VecEnv:
+    if vec_env_cls in (None, DummyVecEnv):
+        return SequentialVecEnv(makers)
+    if isinstance(vec_env_cls, type) and issubclass(vec_env_cls, SubprocVecEnv):
+        check_count("n_envs with a process for each", len(makers), most=SIZE_LIMITS["n_processes"])
+    return vec_env_cls([lambda make=make: PlainSteps(make()) for make in makers])
 
 
-def resolve_env(env: GymEnv | str | None, batched_slots: int) -> Any:
-    """Turn an id into an env, and pass anything else through.
+def resolve_env(env: Any, batched_slots: int) -> Any:
+    """Turn whatever a user may pass for an env into a monitored VecEnv whose arrays are safe to keep.
 
-    Slots cost a batched simulator next to nothing, so it gets `batched_slots`. Any other env gets one, since
-    copies of it may be heavy or may not be able to run side by side.
+    :param env: an id, an env of Gymnasium, old Gym or PettingZoo, a `VectorEnv` or a `VecEnv`. None stays None.
+    :param batched_slots: how many parallel envs an id gets if it is batched, which makes them cheap. Any other gets
+        one, since copies of it may be heavy or may not be able to run side by side.
     """
+    if env is None:
+        return None
     if not isinstance(env, str):
-        return env
-    batched = None if env.startswith("unity:") else _batched_env(env, batched_slots, {})
+        return monitored(as_vec_env(env))
+    check_count("n_envs", batched_slots)
+    batched = None if env.startswith("unity:") else _batched_env(find_spec(env), batched_slots, {})
     return make_vec_env(env) if batched is None else EpisodeMonitor(batched)

@@ -1,0 +1,95 @@
+"""Make what an env returns safe to keep: arrays and infos of our own, and rewards that are numbers."""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_arena.common.nesting import flat_space, leaves
+from sb3_arena.common.vec_wrapper import TransparentWrapper
+
+_IMMUTABLE = {bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64}
+
+
+def copied(value: Any) -> Any:
+    """As `deepcopy`, but over ten times quicker on what envs mostly return: an array, or a dict of numbers."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.copy()
+    if kind is dict:
+        if _IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
+        return {key: copied(part) for key, part in value.items()}
+    return value if kind in _IMMUTABLE else deepcopy(value)
+
+
+def plain_rewards(rewards: Any, n_envs: int) -> np.ndarray:
+    """Return a new array with one number for each env, from numbers or from arrays of one element."""
+    values = np.array(rewards, np.float64)
+    if values.size != n_envs:
+        raise ValueError(
+            f"A reward must be one number, and the env gave {values.size / n_envs:g}. Return their sum, and put "
+            "each agent's own reward, if there are several agents, in info['agent_rewards']."
+        )
+    return values.reshape(n_envs)
+
+
+def plain_reward(reward: Any) -> float:
+    """Return a number, from a number or from an array of one element."""
+    return float(reward) if type(reward) in _IMMUTABLE else plain_rewards(reward, 1).item()
+
+
+class PlainSteps(gym.Wrapper):
+    """Goes under any monitor or wrapper of ours, since those keep observations, add up rewards and write in infos."""
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**kwargs)
+        return copied(observation), copied(info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return copied(observation), plain_reward(reward), terminated, truncated, copied(info)
+
+
+class FlatObservations(gym.ObservationWrapper):
+    """Gives Tuple and nested observations as a flat Dict."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.observation_space: Any = flat_space(env.observation_space)
+
+    def observation(self, observation: Any) -> dict[str, Any]:
+        return leaves(observation, self.observation_space.spaces)
+
+
+class PlainVecSteps(TransparentWrapper):
+    """Does the work of `PlainSteps` and `FlatObservations` for somebody else's VecEnv."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(venv, flat_space(venv.observation_space))
+
+    def _plain(self, observations: Any) -> Any:
+        space: Any = self.observation_space
+        return copied(observations if space is self.venv.observation_space else leaves(observations, space.spaces))
+
+    def reset(self) -> Any:
+        return self._plain(self.venv.reset())
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        infos = list(map(copied, infos))
+        for info in infos:
+            if "terminal_observation" in info:
+                info["terminal_observation"] = self._plain(info["terminal_observation"])
+        rewards = plain_rewards(rewards, self.num_envs).astype(np.float32)
+        return self._plain(observations), rewards, np.array(dones, bool), infos
+
+    def state_dict(self) -> dict[str, Any]:
+        """There is no state, and saying so lets a run resume exactly."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
