@@ -1,8 +1,5 @@
 """Other libraries' algorithms with rl_zoo3's tuned settings, and their best steps a second."""
 
-import os
-import time
-from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,13 +10,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 import yaml
-from sb3_contrib.common.vec_env.async_eval import AsyncEval
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 LIBRARIES = {
     "ARS": "sb3_contrib",

@@ -2,7 +2,9 @@ import csv
 import time
 from functools import partial
 from pathlib import Path
+
 import gymnasium as gym
+
 from benchmarks.peers import Peer
 from benchmarks.race import Judge, Task, race
 
@@ -19,9 +21,12 @@ TASKS = {
     ]
 }
 
+
 def measure_peer(name, task, seed, cap):
     peer = Peer(name, task.env_id)
     judge = Judge(task, partial(gym.make, task.env_id), seed)
     run = race(partial(peer.build, seed), peer.budget, judge, cap, time.process_time)
     with PEER_RUNS.open("a", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerow([task.env_id, name, seed, run.reached, run.steps, f"{run.seconds:.1f}", f"{run.score:.0f}"])
+        csv.writer(file, lineterminator="\n").writerow(
+            [task.env_id, name, seed, run.reached, run.steps, f"{run.seconds:.1f}", f"{run.score:.0f}"]
+        )

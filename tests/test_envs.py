@@ -179,6 +179,7 @@ def test_envs_that_old_gym_makes():
         assert episodes and all(episode["r"] == episode["l"] for episode in episodes)
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing is learned yet", "ignore:The `render_mode`")
 @pytest.mark.parametrize("form", ["gymnasium", "stable_baselines3", "monitored"])
 def test_supersuit(form):
     supersuit, game = pytest.importorskip("supersuit"), pytest.importorskip("mpe2.simple_spread_v4")

@@ -38,8 +38,16 @@ class Counter(gym.Env):
         return np.float32([self.t]), 1.0, over and self.t % 2 == 0, over and self.t % 2 == 1, info
 
 
-def counters(mode=AutoresetMode.NEXT_STEP, vector_class=SyncVectorEnv):
-    return vector_class([partial(Counter, 2), partial(Counter, 3)], autoreset_mode=mode)
+@pytest.fixture
+def counters():
+    made = []
+
+    def make(mode=AutoresetMode.NEXT_STEP, vector_class=SyncVectorEnv):
+        made.append(vector_class([partial(Counter, 2), partial(Counter, 3)], autoreset_mode=mode))
+        return made[-1]
+
+    yield make
+    made[0].close()
 
 
 def play(vector_env, n_steps):
@@ -56,20 +64,19 @@ def play(vector_env, n_steps):
             if dones[i]:
                 assert info["terminal_observation"] == info["t"] == info["episode"]["l"] == length
                 assert info["episode"]["r"] == length and info["TimeLimit.truncated"] == (length == 3)
-    env.close()
     return np.array(steps).transpose(1, 2, 0).tolist()
 
 
 @pytest.mark.parametrize("vector_class", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")])
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_every_autoreset_mode_gives_the_same_steps(mode, vector_class):
+def test_every_autoreset_mode_gives_the_same_steps(counters, mode, vector_class):
     observations, rewards, dones = play(TransformReward(counters(mode, vector_class), abs), 6)
     assert observations == [[1, 0, 1, 0, 1, 0], [1, 2, 0, 1, 2, 0]]
     assert rewards == [[1] * 6] * 2
     assert dones == [[0, 1, 0, 1, 0, 1], [0, 0, 1, 0, 0, 1]]
 
 
-def test_an_env_that_cannot_reset_in_part_ends_its_episodes_a_step_late():
+def test_an_env_that_cannot_reset_in_part_ends_its_episodes_a_step_late(counters):
     observations, rewards, dones = play(RecordEpisodeStatistics(counters()), 6)
     assert observations == [[1, 2, 0, 1, 2, 0], [1, 2, 3, 0, 1, 2]]
     assert rewards == [[1, 1, 0, 1, 1, 0], [1, 1, 1, 0, 1, 1]]
@@ -77,16 +84,16 @@ def test_an_env_that_cannot_reset_in_part_ends_its_episodes_a_step_late():
 
 
 @pytest.mark.parametrize("vector_class", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")])
-def test_masks_and_attributes_are_passed_on(vector_class):
+def test_masks_and_attributes_are_passed_on(counters, vector_class):
     env = VectorEnvAdapter(counters(vector_class=vector_class))
     MaskablePPO("MlpPolicy", env, n_steps=16, batch_size=32, n_epochs=1).learn(32)
     assert env.get_attr("n_forbidden") == [0, 0] and env.get_attr("length", 1) == [3]
     assert not env.has_attr("colour")
     env.set_attr("length", 5)
     assert env.get_attr("length") == [5, 5]
-    env.close()
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing is learned yet")
 @pytest.mark.parametrize("algorithm", [CEM, REINFORCE, MADDPG])
 def test_our_algorithms_take_a_vector_env(algorithm):
     env = NormalizeObservation(gym.make_vec("Pendulum-v1", 2, max_episode_steps=5))

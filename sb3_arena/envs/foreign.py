@@ -53,10 +53,7 @@ def prepare_env(env: Any, wrapper_class: Callable[[gym.Env], gym.Env] | None = N
     :param monitor_kwargs: as for SB3's `Monitor`.
     """
     env = as_gymnasium(env)
-    if not is_wrapped(env, Monitor):
-        # As in SB3, where callbacks call its methods. Under a wrapper, `monitor_env` adds one of its own.
-        env = PlainSteps(env) if wrapper_class or monitor_kwargs else Monitor(PlainSteps(env))
-    env = monitor_env(env, wrapper_class, **monitor_kwargs)
+    env = monitor_env(env if is_wrapped(env, Monitor) else PlainSteps(env), wrapper_class, **monitor_kwargs)
     return FlatObservations(env) if is_nested(env.observation_space) else env
 
 

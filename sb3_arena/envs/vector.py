@@ -65,7 +65,7 @@ def _obeys_reset_mask(env: Any) -> bool:
     if isinstance(env, VectorWrapper):
         is_stateless = type(env).reset in (VectorWrapper.reset, VectorObservationWrapper.reset)
         return is_stateless and _obeys_reset_mask(env.env)
-    return isinstance(env, SyncVectorEnv | AsyncVectorEnv) or type(env).__module__.startswith("envpool")
+    return _has_single_envs(env) or any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
 
 
 class VectorEnvAdapter(VecEnv):
