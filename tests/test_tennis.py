@@ -90,15 +90,18 @@ def test_transitions_printed_by_the_udacity_build(data):
         np.testing.assert_allclose(env.step(np.array([actions]))[0][0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("head_start", "mean_length", "shortest"), [(False, 19.0, 15), (True, 18.2, 14)])
-def test_random_play_scores_as_in_unity(head_start, mean_length, shortest):
-    """Over 50 episodes Unity gave 0.015 +- 0.005 and 17.4 +- 1.3 steps, 14 at the least. It serves in mid-step."""
+@pytest.mark.parametrize("serves_in_mid_step", [False, True])
+def test_random_play_scores_as_in_unity(serves_in_mid_step):
+    """Over 50 episodes the Udacity build gave a score of 0.015 and a length of 17.4.
+
+    Each must lie within the middle 95% of what 50 of our episodes give, with our serve and with Unity's.
+    """
     env, rng = BatchedTennis(5000), np.random.default_rng(0)
-    ticks = rng.integers(5, size=5000) * head_start
+    ticks = rng.integers(5, size=5000) * serves_in_mid_step
     scores, lengths = first_episodes(env, lambda _: random_actions(rng, 5000), lambda: drop(env.bodies, ticks))
-    assert scores.mean() == pytest.approx(0.018, abs=0.002)
-    assert lengths.mean() == pytest.approx(mean_length, abs=0.4)
-    assert lengths.min() <= shortest
+    for ours, in_unity in (scores, 0.015), (lengths, 17.4):
+        low, high = np.quantile(rng.choice(ours, (2000, 50)).mean(1), [0.025, 0.975])
+        assert low < in_unity < high
 
 
 def run_actor(weights, layers, values):

@@ -37,5 +37,10 @@ def _walk(branch: Any, prefix: str, keys: Container[str] | None) -> Iterator[tup
 
 
 def flat_space(space: spaces.Space) -> spaces.Space:
-    """Return the Dict of a nested space's leaves, or any other space as it is."""
+    """Return the Dict of a nested space's leaves, or any other space as it is. Each leaf must fit in an array."""
+    for part in leaves((space,)).values():
+        if part.shape is None:
+            raise ValueError(
+                f"Observations of {type(part).__name__} have no fixed shape. Turn them into arrays with a wrapper."
+            )
     return spaces.Dict(leaves(space)) if is_nested(space) else space

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper,
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_arena.common.monitor import monitor_env
-from sb3_arena.common.nesting import is_nested
+from sb3_arena.common.nesting import flat_space, is_nested
 from sb3_arena.envs.pettingzoo import PettingZooEnv
 from sb3_arena.envs.plain import FlatObservations, PlainSteps, PlainVecSteps
 from sb3_arena.envs.sequential import SequentialVecEnv
@@ -54,7 +54,7 @@ def prepare_env(env: Any, wrapper_class: Callable[[gym.Env], gym.Env] | None = N
     """
     env = as_gymnasium(env)
     env = monitor_env(env if is_wrapped(env, Monitor) else PlainSteps(env), wrapper_class, **monitor_kwargs)
-    return FlatObservations(env) if is_nested(env.observation_space) else env
+    return env if flat_space(env.observation_space) is env.observation_space else FlatObservations(env)
 
 
 def as_vec_env(env: Any) -> VecEnv:
