@@ -15,6 +15,7 @@ from stable_baselines3 import A2C
 
 from sb3_arena import make_vec_env
 from sb3_arena.tuning import Objective, PruningCallback, report, study, tune, workers
+from sb3_arena.tuning.migration import upgraded
 from sb3_arena.tuning.plots import importances
 from sb3_arena.tuning.report import Measurement
 from sb3_arena.tuning.scoring import Scoring, TrialRunner
@@ -135,6 +136,12 @@ def test_a_study_of_format_1_carries_on_with_its_own_config_and_space(cli, monke
     assert n_runs["cem-CartPole-v1 on fresh seeds"] == 6 <= n_runs["cem-CartPole-v1, fresh seeds"]
     assert "trial_6.yml" in cli(f"{command} --trial-id 6").out
     assert "config.n_timesteps was 1000" in cli(f"{command} -n 2000", 1).err
+
+
+def test_an_atari_study_of_format_1_keeps_the_frames_that_its_trials_skipped():
+    config = {"n_timesteps": 10, "env_wrapper": ["stable_baselines3.common.atari_wrappers.MaxAndSkipEnv"]}
+    definition = {"format_version": 1, "algo": "dqn", "env": "ALE/Pong-v5", "config": config}
+    assert upgraded(definition)["config"] == {**config, "env_kwargs": {"frameskip": 4}}
 
 
 def test_ctrl_c_reaches_the_caller_even_after_the_last_run(monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 
 import optuna
 
+from sb3_arena.tuning.migration import upgraded
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.zoo.configs.yaml_file import write_yaml
 
@@ -47,6 +48,7 @@ def read_definition(study: optuna.Study, folder: Path) -> dict[str, Any] | None:
                 f"The study {study.study_name} has format {version}, and we read up to {FORMAT_VERSION}. "
                 "Upgrade sb3_arena."
             )
+        stored = upgraded(stored)
         for file, key in ("start.yml", "config"), ("space.yml", "space"):
             write_yaml(folder / file, {stored["env"]: stored[key]})
     return stored

@@ -7,6 +7,16 @@ algorithms have changed since, so a finalist measured then cannot be compared wi
 from pathlib import Path
 from typing import Any
 
+from sb3_arena.zoo.configs.config import Config, as_it_was_run
+
+
+def upgraded(definition: dict[str, Any]) -> dict[str, Any]:
+    """The definition, with a config that means today what the stored one meant."""
+    if definition["format_version"] > 1:
+        return definition
+    config = as_it_was_run(Config(definition["algo"], definition["env"], definition["config"]))
+    return {**definition, "config": config.values}
+
 
 def settings_of_format_1(definition: dict[str, Any], folder: Path) -> dict[str, Any]:
     """What stands in for the flags that the command leaves out, whose defaults are no longer what they were."""
