@@ -4,14 +4,13 @@ import argparse
 import os
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from sb3_arena import __version__
 from sb3_arena.common.checks import unknown_name
+from sb3_arena.common.errors import is_refusal
 from sb3_arena.tuning import command as tuning
 from sb3_arena.zoo import commands
 from sb3_arena.zoo.configs.algorithms import ALGORITHMS
@@ -26,14 +25,14 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, extra = super().parse_known_args(args, namespace)
         if flag := next((word for word in extra if word.startswith("-")), None):
-            self.error(str(unknown_name("flag", flag.partition("=")[0], self._option_string_actions)))
+            flags = re.findall(r"(?:^  |, )(--?[a-zA-Z][\w-]*)", self.format_help(), re.MULTILINE)
+            self.error(str(unknown_name("flag", flag.partition("=")[0], flags)))
         return namespace, extra
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices is not None and value not in action.choices:
-            self.error(str(unknown_name(action.dest.replace("_", " "), value, action.choices)))
-
     def error(self, message: str) -> NoReturn:
+        if choice := re.fullmatch(r"argument (?:\S*/)?-*(\S+): invalid choice: '(.*)' \(choose from (.*)\)", message):
+            kind = choice[1].lower().replace("-", " ")
+            message = str(unknown_name(kind, choice[2], re.findall(r"[\w-]+", choice[3])))
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
@@ -72,7 +71,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("evaluating and saving (frequencies are in timesteps; -1 is never)").add_argument
     add("-f", "--log-folder", metavar="FOLDER", help="default: logs")
     add("--eval-freq", help="default: up to 20 times, within 5%% of the run's time", **_COUNT)
-    add("--eval-episodes", help="default: 20 on our simulators, else 5", **_COUNT)
+    add("--eval-episodes", help="default: as many as the noise needs, within 5%% of the steps", **_COUNT)
     add("--n-eval-envs", help="default: as many as pay off", **_COUNT)
     add("--eval-env-kwargs", help="laid over env_kwargs for evaluation", **_PAIRS)
     add("--save-freq", help="keep numbered models (default: never)", **_COUNT)
@@ -89,7 +88,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--wandb-entity", metavar="NAME")
 
     add = parser.add_argument_group("hardware").add_argument
-    add("--vec-env", choices=["dummy", "subproc"], help="subproc: a process for each slot")
+    add("--vec-env", choices=["dummy", "subproc"], help="subproc: a process for each env")
     add("--device", help="auto (default), cpu or cuda")
     add("--num-threads", help="for torch", **_COUNT)
 
@@ -98,7 +97,7 @@ def _add_agent_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("which model (default: the final one of the latest run)")
     add = group.add_argument
     add("run", nargs="?", metavar="RUN", help="a run folder, or a model file in one")
-    add("--algo", type=str.lower, help="the latest run of this algorithm")
+    add("--algo", type=str.lower, help="the latest run of this algorithm; with RUN, refuse any other")
     add("--env", help="the latest run on this env; with RUN, play on this env instead of the run's own")
     add("-f", "--folder", default="logs", help="where to look (default: logs)")
     add("--exp-id", default=0, help="the run's number", **_COUNT)
@@ -193,15 +192,6 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _is_refusal(error: BaseException) -> bool:
-    """Whether the error speaks to the user. A bug, in our code or in theirs, is better served by its traceback."""
-    if isinstance(error, OSError):
-        return True
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = Path(origin.filename).is_relative_to(Path(__file__).parent)
-    return is_ours and isinstance(error, ValueError | RuntimeError | ImportError | FloatingPointError)
-
-
 def _report(command: str, kind: str, message: object) -> None:
     print(f"sb3-arena {command}: {kind}:", re.sub(r"\s*\n\s*", " ", str(message)), file=sys.stderr)
 
@@ -219,11 +209,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             if not args.traceback:
                 warnings.showwarning = lambda message, *_, **__: _report(args.command, "warning", message)
             return args.run_command(args) or 0
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
-        if args.traceback or not _is_refusal(error):
+        if args.traceback or not is_refusal(error):
             raise
-        _report(args.command, "error", error)
+        notes = getattr(error, "__notes__", [])
+        _report(args.command, "error", ". ".join([str(error).rstrip("."), *notes]) if notes else error)
         return 1

@@ -1,9 +1,11 @@
-"""Writing a file without ever leaving half of one."""
+"""Writing a file without ever leaving half of one, or losing the one before."""
 
 import os
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,3 +24,11 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, error: Exception) -> None:
+    """Rename a damaged file, so that a new one can take its place and nothing is overwritten."""
+    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    renamed = path.rename(next(name for name in names if not name.exists()))
+    cause = str(error).partition(". ")[0].rstrip(".")
+    warnings.warn(f"{cause}. Carrying on without it; it is now {renamed.name}.", stacklevel=2)

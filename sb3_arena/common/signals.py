@@ -1,18 +1,61 @@
-"""Taking over Ctrl-C and SIGTERM for a while."""
+"""Taking over the signals that ask a program to stop, for a while."""
 
+import os
 import signal
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+#: Signals that come closer together than this are one request: `timeout` signals the process and then its group.
+SECONDS_BETWEEN_REQUESTS = 0.5
+_SECONDS_TO_CLEAN_UP = 3.0
+
+
+def _in_main_thread() -> bool:
+    """Python allows handlers in no other."""
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextmanager
 def stop_signals_handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Outside the main thread, where Python allows no handlers, this does nothing."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, handler) for number in numbers}
+    """Give `handler` Ctrl-C, SIGTERM and, unless `nohup` ignores it, SIGHUP. It does nothing in another thread."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    earlier = {number: signal.signal(number, handler) for number in numbers if _in_main_thread()}
     try:
         yield
     finally:
         for number, previous in earlier.items():
             signal.signal(number, previous)
+
+
+@contextmanager
+def ended_by_second_sigterm() -> Iterator[None]:
+    """Exit soon after a second SIGTERM, even if the program hangs in compiled code, where no handler can run."""
+    if not _in_main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    earlier = signal.set_wakeup_fd(writer.fileno())
+    threading.Thread(target=_watch_for_sigterms, args=(reader,), daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(earlier)
+        writer.shutdown(socket.SHUT_RDWR)
+        writer.close()
+
+
+def _watch_for_sigterms(reader: socket.socket) -> None:
+    first = None
+    with reader:
+        while number := reader.recv(1):
+            if number[0] == signal.SIGTERM:
+                first = first or time.monotonic()
+                if time.monotonic() - first > SECONDS_BETWEEN_REQUESTS:
+                    time.sleep(_SECONDS_TO_CLEAN_UP)
+                    os._exit(128 + signal.SIGTERM)

@@ -34,7 +34,7 @@ def config_from(args: Namespace) -> "Config":
     return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
 
 
-def train(args: Namespace) -> int:
+def train(args: Namespace) -> None:
     from sb3_arena.zoo.configs.expressions import parse_pairs
     from sb3_arena.zoo.runs.options import Options
 
@@ -42,14 +42,12 @@ def train(args: Namespace) -> int:
     if "eval_env_kwargs" in flags:
         flags["eval_env_kwargs"] = parse_pairs(flags["eval_env_kwargs"])
     if "resume" not in args:
-        config = config_from(args)
-        result = zoo.train(config, **flags)
+        zoo.train(config_from(args), **flags)
     elif given := [key for key in _CONFIG_FLAGS if key in args and key != "n_timesteps"]:
         flag = given[0].replace("_", "-")
         raise ValueError(f"A resumed run keeps its config, so leave out --{flag}, or start a new run from it with -i.")
     else:
-        result = zoo.resume(args.resume, getattr(args, "n_timesteps", None), **flags)
-    return 128 + result.signal if result.signal else 0
+        zoo.resume(args.resume, getattr(args, "n_timesteps", None), **flags)
 
 
 def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
@@ -60,6 +58,8 @@ def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
 
     if args.run and args.pretrained:
         raise ValueError("Give either a run or --pretrained. Pick a pretrained agent with --env.")
+    if args.run and args.exp_id:
+        raise ValueError("Give either a run or --exp-id, which picks one.")
     picks = args.load_best, args.load_checkpoint, args.load_last_checkpoint
     if args.run and Path(args.run).suffix == ".zip":
         if picks != (False, None, False):
@@ -73,7 +73,7 @@ def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
         )
     import_packages(args.gym_packages)
     print(f"Model: {path}", file=sys.stderr)
-    return path, zoo.load_agent(path, args.env, parse_pairs(args.env_kwargs), **options)
+    return path, zoo.load_agent(path, args.env, parse_pairs(args.env_kwargs), algo=args.algo, **options)
 
 
 def evaluate(args: Namespace) -> None:
@@ -90,6 +90,8 @@ def evaluate(args: Namespace) -> None:
         "episodes": args.episodes,
         "mean": result.mean,
         "std": result.std,
+        "margin": result.margin if args.episodes > 1 else None,
+        "success_rate": result.success_rate,
         "n_cut": result.n_cut,
         "scores": result.scores.tolist(),
         "lengths": result.lengths.tolist(),

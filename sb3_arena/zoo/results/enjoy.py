@@ -20,10 +20,12 @@ from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.configs.env_ids import plays_deterministically
 from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, play, seeded_play
 from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.options import MAX_EPISODES
 
 #: Pillow keeps a whole GIF in memory.
 MAX_GIF_FRAMES = 3000
 _MAX_GIF_FPS = 25
+_MAX_TIMESTEPS = 10**12
 _WINDOW_HEIGHT = 480
 
 Frames = Iterator[np.ndarray]
@@ -43,8 +45,8 @@ def enjoy(
 
     With no limit, a window stays open until it is closed, and anything else gets one episode.
     """
-    for name, count in ("--episodes", n_episodes), ("--n-timesteps", n_timesteps):
-        check_count(name, 1 if count is None else count)
+    for name, count, most in ("--episodes", n_episodes, MAX_EPISODES), ("--n-timesteps", n_timesteps, _MAX_TIMESTEPS):
+        check_count(name, 1 if count is None else count, most=most)
     for name, number in ("--fps", fps), ("--scale", scale):
         check_number(name, 1 if number is None else number, least=0.05, most=1000 if name == "--fps" else 10)
     if output and Path(output).suffix.lower() not in _WRITERS:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sb3_arena.envs.make import can_draw
 from sb3_arena.zoo.configs.classes import import_packages
 from sb3_arena.zoo.configs.config import Config, load_config
 from sb3_arena.zoo.configs.env_ids import ADAPTERS, folder_name, full_id, is_unity
@@ -41,12 +42,16 @@ def load_agent(
     env_id: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     watching: str | None = None,
+    algo: str | None = None,
     **options: Any,
 ) -> Experiment:
     """Open a run folder, or one model file in it. The result has ``model``, ``evaluate`` and ``evaluation_env``.
 
+    :param path: the folder or the file.
     :param env_id: an env to play on instead of the run's own.
-    :param watching: "human" for a window or "rgb_array" for a recording, for envs that only draw when asked to.
+    :param env_kwargs: laid over the run's.
+    :param watching: "human" for a window or "rgb_array" for a recording. Otherwise the env does not draw.
+    :param algo: refuse a run of any other algorithm before its model is opened, which for SB3's means unpickled.
     :param options: for ``Experiment``.
     """
     path = Path(path)
@@ -54,10 +59,12 @@ def load_agent(
         raise ValueError(f"There is no model file {path}.")
     run = RunFolder.open(path.parent if path.is_file() else path)
     arguments = run.read_arguments()
+    if algo is not None and algo != arguments["algo"]:
+        raise ValueError(f"{run.path} is a run of {arguments['algo']}, not {algo}. Name another, or leave out --algo.")
     played, moved = _env_to_play(env_id, arguments)
     if not moved:
         env_kwargs = {**(arguments.get("eval_env_kwargs") or {}), **(env_kwargs or {})}
-    if watching and played.partition(":")[0] in ADAPTERS:
+    if watching and (played.partition(":")[0] in ADAPTERS or can_draw(played)):
         env_kwargs = {"render_mode": watching if is_unity(played) else "rgb_array", **(env_kwargs or {})}
     experiment = Experiment(read_config(run, env_id, env_kwargs), **options)
     experiment.load(path if path.is_file() else run.pick_model())

@@ -1,6 +1,6 @@
 """A model file with what belongs to it added as further members, so that the two can never be mismatched.
 
-run_state       VecNormalize's statistics and, in a checkpoint, the state of the env and the run
+run_state       the statistics of normalising wrappers and, in a checkpoint, the state of the env and the run
 replay_buffer   in a checkpoint of an off-policy algorithm
 
 The algorithm's own ``load`` ignores both.
@@ -8,6 +8,7 @@ The algorithm's own ``load`` ignores both.
 
 import copy
 import io
+import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -17,7 +18,7 @@ import numpy as np
 from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3_arena.common.algorithm import ArenaAlgorithm, check_weights
-from sb3_arena.common.archive import read_archive, write_archive
+from sb3_arena.common.archive import open_zip, read_archive, read_member, write_archive
 from sb3_arena.common.files import atomic_write
 
 _STATE = "run_state"
@@ -44,48 +45,63 @@ def write_agent(path: Path, model: Any, state: dict[str, Any], with_replay: bool
 
 def _filled_rows(buffer: Any) -> Any:
     """A copy of one of SB3's buffers without its unused rows, which SB3 would store too."""
+
+    def has_rows(value: Any) -> bool:
+        if isinstance(value, dict):
+            return bool(value) and all(map(has_rows, value.values()))
+        return isinstance(value, np.ndarray) and value.shape[:2] == (buffer.buffer_size, buffer.n_envs)
+
+    def filled(value: Any) -> Any:
+        return (
+            {key: filled(part) for key, part in value.items()} if isinstance(value, dict) else value[: buffer.pos + 1]
+        )
+
     short = copy.copy(buffer)
-    short.shortened = [
-        name
-        for name, value in vars(buffer).items()
-        if not buffer.full and isinstance(value, np.ndarray) and value.shape[:2] == (buffer.buffer_size, buffer.n_envs)
-    ]
+    short.shortened = [name for name, value in vars(buffer).items() if not buffer.full and has_rows(value)]
     for name in short.shortened:
-        setattr(short, name, getattr(buffer, name)[: buffer.pos + 1])
+        setattr(short, name, filled(getattr(buffer, name)))
     return short
 
 
 def _restore_unused_rows(buffer: Any, empty: Any) -> None:
     """Undo ``_filled_rows``, in the arrays of the ``empty`` buffer that it replaces where they fit."""
-    for name in vars(buffer).pop("shortened", ()):
-        rows, whole = getattr(buffer, name), getattr(empty, name, None)
+
+    def padded(rows: Any, whole: Any) -> Any:
+        if isinstance(rows, dict):
+            return {key: padded(part, (whole or {}).get(key)) for key, part in rows.items()}
         if whole is None or whole.shape != (buffer.buffer_size, *rows.shape[1:]):
             whole = np.zeros((buffer.buffer_size, *rows.shape[1:]), rows.dtype)
         whole[: len(rows)] = rows
-        setattr(buffer, name, whole)
+        return whole
+
+    for name in vars(buffer).pop("shortened", ()):
+        setattr(buffer, name, padded(getattr(buffer, name), getattr(empty, name, None)))
 
 
-def _open(path: Path) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(path)
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"{path} is cut short, damaged or not a model file. Use another copy.") from error
+def read_timesteps(path: Path) -> int:
+    """How long the model in any file has trained, without loading it."""
+    with open_zip(path) as archive:
+        try:
+            data = json.loads(read_member(archive, "data"))
+            return int(data.get("entries", data)["num_timesteps"])
+        except (AttributeError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{path} is cut short, damaged or not a model file. Use another copy.") from error
 
 
 def read_state(path: Path) -> dict[str, Any]:
     """What ``write_agent`` added; empty for a model that something else saved."""
-    with _open(path) as archive:
+    with open_zip(path) as archive:
         if _STATE not in archive.namelist():
             return {}
         try:
-            return read_archive(io.BytesIO(archive.read(_STATE)), _STATE)[0]
+            return read_archive(io.BytesIO(read_member(archive, _STATE)), _STATE)[0]
         except (ValueError, zipfile.BadZipFile) as error:
             raise ValueError(f"{path}: {error}") from error
 
 
 def read_replay(path: Path, model: Any) -> bool:
     """Give a newly loaded model the replay buffer in the file. Returns whether there was one."""
-    with _open(path) as archive:
+    with open_zip(path) as archive:
         if _REPLAY not in archive.namelist():
             return False
         empty = model.replay_buffer

@@ -1,46 +1,37 @@
 """Config -> env -> model, with no files. ``train``, ``evaluate`` and each tuning trial go through this."""
 
 import math
-import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common import atari_wrappers
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import (
-    SubprocVecEnv,
-    VecEnv,
-    VecEnvWrapper,
-    VecFrameStack,
-    VecNormalize,
-    unwrap_vec_wrapper,
-)
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
-from sb3_arena.common.algorithm import ArenaAlgorithm, check_weights, global_generators_kept
-from sb3_arena.common.checks import check_choice, check_count, check_finite
-from sb3_arena.common.encoding import NeedsPickleError
+from sb3_arena.common.algorithm import check_weights, global_generators_kept
+from sb3_arena.common.checks import check_choice, check_count, limited_weights
+from sb3_arena.common.errors import explained
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs.batched import BatchedEnv
-from sb3_arena.envs.make import make_vec_env
 from sb3_arena.zoo.configs.config import Config, env_changes
 from sb3_arena.zoo.configs.env_ids import is_unity, plays_deterministically
-from sb3_arena.zoo.runs.agent_file import read_state
-from sb3_arena.zoo.runs.env_state import Statistics, get_statistics, set_statistics
 from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate, evaluate_until_precise
+from sb3_arena.zoo.runs.loading import load_model
+from sb3_arena.zoo.runs.normalization import Normalizers, Statistics
+from sb3_arena.zoo.runs.options import MAX_EPISODES
+from sb3_arena.zoo.runs.wrapping import call, make_env
 
-MAX_EVALUATION_SLOTS = 1024
+MAX_EVALUATION_ENVS = 1024
 #: Left to itself, an evaluation takes at most this share of the steps of the training that it judges.
 EVALUATION_SHARE = 0.05
 _LEAST_FINAL_STEPS = 1000
@@ -49,9 +40,12 @@ _LEAST_FINAL_STEPS = 1000
 class Experiment:
     """One config with one seed. It owns the envs that it makes, so use it in a ``with`` block.
 
-    :param vec_env: "subproc" for a process for each slot; "dummy" runs them all here, batched where possible.
+    :param config: what to train, or what a model to be loaded was trained with.
+    :param seed: decides the training and, unless told otherwise, the episodes of evaluations.
+    :param device: for torch.
+    :param vec_env: "subproc" for a process for each env; "dummy" runs them all here, batched where possible.
     :param eval_env_kwargs: laid over the config's ``env_kwargs`` for evaluation.
-    :param n_eval_envs: slots for evaluation. None picks a number that suits the env.
+    :param n_eval_envs: parallel envs for evaluation. None picks a number that suits the env.
     """
 
     model: BaseAlgorithm
@@ -73,10 +67,10 @@ class Experiment:
         _check_device(device)
         self.config, self.seed, self.device, self.vec_env, self.n_eval_envs = config, seed, device, vec_env, n_eval_envs
         self.eval_config = config.overlay(env_changes(eval_env_kwargs)) if eval_env_kwargs else config
-        self.is_own = issubclass(config.algorithm, ArenaAlgorithm)
         self.env: VecEnv | None = None
+        self._normalizers: Normalizers | None = None
         self._eval_envs: dict[int, VecEnv] = {}
-        self._loaded_statistics: Statistics = {}
+        self._fixed_statistics: Statistics = {}
         self._callbacks: list[BaseCallback] = []
 
     def __enter__(self) -> Self:
@@ -86,70 +80,60 @@ class Experiment:
         self.close()
 
     def close(self) -> None:
-        for env in filter(None, [self.env, *self._eval_envs.values()]):
+        envs = [self.env, *self._eval_envs.values()]
+        self._eval_envs.clear()
+        for env in filter(None, envs):
             # Worker processes get a terminal's Ctrl-C too, and may be gone. A full disk has been reported already.
             with suppress(EOFError, OSError):
                 env.close()
-        self._eval_envs.clear()
+
+    def end_training(self) -> None:
+        """Close every env, so that the model can be evaluated where only one may be open at a time."""
+        self._fixed_statistics = self.statistics()
+        self.close()
+        self.env = self._normalizers = None
 
     def build(self) -> BaseAlgorithm:
         """Make the training env and a new model."""
         config, env = self.config, self.training_env()
-        policy = config.policy or _default_policy(config.algorithm, env.observation_space)
-        with _explained(f"Cannot make {config.algo} for {config.env_id}"):
+        policy = _policy_for(config, env.observation_space)
+        with explained(f"Cannot make {config.algo} for {config.env_id}"), limited_weights():
             self.model = config.algorithm(policy, env, seed=self.seed, device=self.device, **self._arguments(env))
-        env.seed(derive_seed(self.seed, "env"))  # SB3's own seed + slot would overlap with the next seed's
+        env.seed(derive_seed(self.seed, "env"))  # SB3's own seed + index would overlap with the next seed's
         return self._ready()
 
     def load(self, path: Path, for_training: bool = False, force_reset: bool = True, update: bool = False) -> Any:
-        """Take a saved model, with its normalisation. With ``update``, the config's settings replace the file's."""
+        """Take a saved model, with its normalisation.
+
+        :param for_training: make the training env, and attach it.
+        :param force_reset: False carries on the episodes in play.
+        :param update: the config's settings and our seed replace the file's.
+        """
         env = self.training_env() if for_training else None
-        self._loaded_statistics = state["statistics"] if (state := read_state(path)) else self._zoo_statistics(path)
-        changes = self._arguments(env) if env and update else {}
+        changes = {**self._arguments(env), "seed": self.seed} if env and update else {}
         changes.pop("policy_kwargs", None)
-        load = partial(self.config.algorithm.load, path, env, self.device, force_reset=force_reset)
-        with _explained(f"Cannot load {path} as {self.config.algo} with this env and config", KeyError, RuntimeError):
-            if self.is_own:
-                changes.update({"seed": self.seed} if update else {})
-                self.model = self._load_own(partial(load, **changes))
-            else:
-                if env is None:  # Playing needs no replay buffer.
-                    changes = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
-                    changes["optimize_memory_usage"] = False
-                with global_generators_kept():
-                    self.model = load(verbose=0, **changes)
-        if env is not None:
-            set_statistics(env, self._loaded_statistics)
-            if not self.is_own:
-                self.model.set_random_seed(derive_seed(self.seed, f"from step {self.model.num_timesteps}"))
+        self.model, self._fixed_statistics = load_model(
+            self.config, path, env, self.device, self.seed, force_reset, changes
+        )
+        if self._normalizers is not None:
+            self._normalizers.restore(self._fixed_statistics, frozen=False)
         return self._ready()
 
-    def _load_own(self, load: Callable[..., BaseAlgorithm]) -> BaseAlgorithm:
-        try:
-            return load()
-        except NeedsPickleError:  # The config names the user's classes, so nothing has to be unpickled.
-            arguments = self.config.arguments
-            classes = {key: value for key, value in arguments.items() if key.endswith(("_class", "_kwargs"))}
-            if isinstance(self.config.policy, type):
-                classes["policy_class"] = self.config.policy
-            return load(custom_objects=classes)
-
-    def _zoo_statistics(self, path: Path) -> Statistics:
-        """rl_zoo3 keeps them in a pickle beside the model. Only a model that is itself a pickle may use it."""
-        files = list(path.parent.glob("*/vecnormalize.pkl"))
-        if self.config.normalize is None or not files:
-            return {}
-        if self.is_own:
-            raise ValueError(f"rl_zoo3 pickled this model's statistics in {files[0]}. Use `sb3-arena zoo` on this run.")
-        return get_statistics(pickle.loads(files[0].read_bytes()))
+    def rival(self, path: Path) -> "Experiment":
+        """Another model of this config, which plays on our evaluation envs and needs no closing."""
+        rival = copy(self)
+        rival.env = rival._normalizers = None
+        rival.load(path)
+        return rival
 
     def _ready(self) -> BaseAlgorithm:
         self.model.set_logger(Logger(None, []))  # SB3's default makes a folder for each run, even when silent.
         if self.env is not None:
-            if (normalizer := self.model.get_vec_normalize_env()) and "gamma" not in (self.config.normalize or {}):
+            normalizer, chosen = self.model.get_vec_normalize_env(), self.config.normalize
+            if normalizer and chosen is not None and "gamma" not in chosen:
                 normalizer.gamma = getattr(self.model, "gamma", normalizer.gamma)
-            with _explained("Cannot make a callback"):
-                self._callbacks = [make() for make in self.config.callbacks]
+            with explained("Cannot make a callback"):
+                self._callbacks = [call(make) for make in self.config.callbacks]
         return self.model
 
     def learn(self, callback: BaseCallback | None = None, **learn_kwargs: Any) -> BaseAlgorithm:
@@ -179,17 +163,16 @@ class Experiment:
     ) -> Evaluation:
         """Score the model on a separate env. This never changes how it trains, so a callback may call it.
 
+        :param n_episodes: how many to play.
         :param seed: picks the episodes. None derives one from the experiment's, unrelated to the training episodes.
+        :param deterministic: None is True, except on Atari and MiniGrid.
+        :param max_episode_steps: a longer episode is cut, and counts with its score so far.
         """
-        check_count("The number of episodes", n_episodes)
+        check_count("The number of episodes", n_episodes, most=MAX_EPISODES)
         if deterministic is None:
             deterministic = plays_deterministically(self.config.env_id)
         seed = self.seed if seed is None else seed
         return evaluate(self.model, self.evaluation_env(n_episodes), n_episodes, deterministic, seed, max_episode_steps)
-
-    def evaluation_seed(self, final: bool) -> int:
-        """`train` and `tune` share this and the next rule, so that a tuned trial can be replayed exactly."""
-        return derive_seed(self.seed, "final evaluation" if final else "periodic evaluation")
 
     def final_evaluation(self, n_episodes: int | None = None) -> Evaluation:
         """The score of a trained model, on episodes that no periodic evaluation used.
@@ -215,39 +198,37 @@ class Experiment:
             return self.evaluate(n_episodes, seed)
         batch = self.evaluation_batch()
         env, deterministic = self.evaluation_env(batch), plays_deterministically(self.config.env_id)
-        # A batched simulator steps all its envs for about the price of two.
-        max_steps *= env.num_envs / 2 if _has_cheap_slots(env) else 1
+        # A batched simulator steps all these envs for about the price of two.
+        max_steps *= max(env.num_envs / 2, 1) if _has_cheap_slots(env) else 1
         return evaluate_until_precise(
             lambda count, seed: evaluate(self.model, env, count, deterministic, seed), batch, max_steps, seed
         )
 
     def evaluation_batch(self) -> int:
         """Left to itself, an evaluation plays a multiple of this many episodes."""
-        return 40 if _has_cheap_slots(self.training_env()) else 5
+        return 40 if _has_cheap_slots(self.env or self.evaluation_env(5)) else 5
 
     @property
     def monitor(self) -> EpisodeMonitor:
         """The account of the training episodes."""
         return unwrap_vec_wrapper(self.training_env(), EpisodeMonitor)  # type: ignore[return-value]
 
-    def usual_eval_episodes(self) -> int:
-        return 20 if _has_cheap_slots(self.training_env()) else 5
-
     def training_env(self) -> VecEnv:
         if self.env is None:
             # ARS plays one episode at a time. The zoo reads its n_envs as a number of helper processes.
             self.env = self._make_env(self.config, 1 if self.config.algo == "ars" else self.config.n_envs, True)
+            self._normalizers = Normalizers(self.env)
         return self.env
 
     def evaluation_env(self, n_episodes: int) -> VecEnv:
-        """An env with slots for that many episodes and the model's present normalisation. It is kept for reuse."""
+        """Parallel envs for that many episodes, with the model's present statistics, frozen. It is kept for reuse."""
         if n_episodes not in self._eval_envs:
             with global_generators_kept():
                 # The config shows how many copies of a heavy env can run side by side.
                 most = self.n_eval_envs or (1 if is_unity(self.config.env_id) else self.config.n_envs)
-                env = self._make_env(self.eval_config, _even_slots(n_episodes, most), False)
-                if self.n_eval_envs is None and env.num_envs < n_episodes and _has_cheap_slots(env):
-                    env = self._make_env(self.eval_config, _even_slots(n_episodes, MAX_EVALUATION_SLOTS), False)
+                env = self._make_env(self.eval_config, _even_envs(n_episodes, most), False)
+                if self.n_eval_envs is None and most < n_episodes and _has_cheap_slots(env):
+                    env = self._make_env(self.eval_config, _even_envs(n_episodes, MAX_EVALUATION_ENVS), False)
             self._eval_envs[n_episodes] = env
         env = self._eval_envs[n_episodes]
         if (env.observation_space.shape, env.action_space.shape) != (
@@ -258,37 +239,15 @@ class Experiment:
                 f"The model takes {self.model.observation_space} and gives {self.model.action_space}, but "
                 f"{self.config.env_id} has {env.observation_space} and {env.action_space}. Use its own env."
             )
-        set_statistics(env, self.statistics())
+        Normalizers(env).restore(self.statistics(), frozen=True)
         return env
 
     def statistics(self) -> Statistics:
-        """The ``VecNormalize`` statistics that belong to the model as it is now."""
-        return self._loaded_statistics if self.env is None else get_statistics(self.env)
+        """Those of the normalising wrappers, as they belong to the model as it is now."""
+        return self._fixed_statistics if self._normalizers is None else self._normalizers.statistics()
 
     def _make_env(self, config: Config, n_envs: int, training: bool) -> VecEnv:
-        with _explained(f"Cannot make {config.env_id}"):
-            env = make_vec_env(
-                config.env_id,
-                n_envs,
-                self.seed,
-                config.env_kwargs,
-                wrapper_class=partial(_wrapped, wrappers=config.env_wrappers) if config.env_wrappers else None,
-                vec_env_cls=SubprocVecEnv if self.vec_env == "subproc" else None,
-                monitor_kwargs=config.monitor_kwargs,
-            )
-            if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
-                raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
-            if unwrap_vec_wrapper(env, EpisodeMonitor) is None:
-                env = EpisodeMonitor(env, info_keywords=config.monitor_kwargs.get("info_keywords", ()))
-            if training and not self.is_own:
-                env = _FiniteCheck(env)
-            env = _wrapped(env, config.vec_env_wrappers)
-            if config.normalize is not None:
-                frozen = {} if training else {"training": False, "norm_reward": False}
-                env = VecNormalize(env, **{**config.normalize, **frozen})
-            if config.frame_stack is not None:
-                env = VecFrameStack(env, config.frame_stack)
-            return config.algorithm._wrap_env(env)
+        return make_env(config, n_envs, self.seed, self.vec_env == "subproc", training)
 
     def _arguments(self, env: VecEnv) -> dict[str, Any]:
         arguments = self.config.arguments
@@ -300,55 +259,28 @@ class Experiment:
         return arguments
 
 
-class _FiniteCheck(VecEnvWrapper):
-    """Gives SB3's algorithms the check on the env's numbers that ours make themselves."""
-
-    def reset(self) -> Any:
-        return self._checked(self.venv.reset())
-
-    def step_wait(self) -> Any:
-        observations, rewards, dones, infos = self.venv.step_wait()
-        check_finite("the env's rewards", rewards)
-        return self._checked(observations), rewards, dones, infos
-
-    @staticmethod
-    def _checked(observations: Any) -> Any:
-        for part in observations.values() if isinstance(observations, dict) else [observations]:
-            if part.dtype.kind == "f":
-                check_finite("the env's observations", part)
-        return observations
-
-
 def _has_cheap_slots(env: VecEnv) -> bool:
     return isinstance(env.unwrapped, BatchedEnv) and env.unwrapped.has_cheap_slots
 
 
-def _even_slots(n_episodes: int, most: int) -> int:
-    """The fewest slots that play the episodes in as few turns as ``most`` slots would."""
+def _even_envs(n_episodes: int, most: int) -> int:
+    """The fewest envs that play the episodes in as few turns as ``most`` envs would."""
     return math.ceil(n_episodes / math.ceil(n_episodes / most))
 
 
-def _wrapped(env: Any, wrappers: Sequence[Callable]) -> Any:
-    return reduce(lambda inner, wrapper: wrapper(inner), wrappers, env)
-
-
-def _default_policy(algorithm: type[BaseAlgorithm], space: spaces.Space) -> str:
-    prefix = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
-    aliases = list(algorithm.policy_aliases)
+def _policy_for(config: Config, space: spaces.Space) -> Any:
+    """The config's policy, or one that suits the observations. On a Dict, SB3's MLP is called `MultiInputPolicy`."""
+    is_dict = isinstance(space, spaces.Dict)
+    if config.policy and not (is_dict and config.policy == "MlpPolicy"):
+        return config.policy
+    prefix = "MultiInput" if is_dict else "Cnn" if is_image_space(space) else "Mlp"
+    aliases = list(config.algorithm.policy_aliases)
     return next((alias for alias in aliases if alias.startswith(prefix)), aliases[0])
 
 
 def _check_device(device: str) -> None:
-    with _explained(f"Cannot use the device {device!r}", RuntimeError):
+    try:
         if device != "auto":
             th.empty(0, device=device)
-
-
-@contextmanager
-def _explained(context: str, *more: type[Exception]) -> Iterator[None]:
-    """SB3 and Gymnasium refuse bad settings with many kinds of exception, asserts among them. Make them one."""
-    refusals: Any = (AssertionError, TypeError, ValueError, ImportError, MemoryError, gym.error.Error, *more)
-    try:
-        yield
-    except refusals as error:
-        raise ValueError(f"{context}: {str(error) or type(error).__name__}") from error
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"Cannot use the device {device!r}: {error}") from error

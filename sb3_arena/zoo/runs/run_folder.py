@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import shutil
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,35 +70,50 @@ class RunFolder:
         return self.path / "evaluations.npz"
 
     @property
+    def episodes(self) -> Path:
+        return self.path / "0.monitor.csv"
+
+    @property
     def settings(self) -> Path:
         return self.path / self.name
 
     def numbered_model(self, timesteps: int) -> Path:
         return self.path / f"rl_model_{timesteps}_steps.zip"
 
-    def pick_model(self, best: bool = False, timesteps: int | None = None, last_checkpoint: bool = False) -> Path:
-        """The final model unless another is asked for; for a run that has not finished, its checkpoint."""
+    def numbered_models(self) -> dict[int, Path]:
+        """Those that ``--save-freq`` kept, by timestep and in order."""
         names = (re.fullmatch(r"rl_model_(\d+)_steps\.zip", path.name) for path in self.path.iterdir())
-        saved = sorted(int(name[1]) for name in names if name)
+        return {step: self.numbered_model(step) for step in sorted(int(name[1]) for name in names if name)}
+
+    def pick_model(self, best: bool = False, timesteps: int | None = None, last_checkpoint: bool = False) -> Path:
+        """The final model unless another is asked for. A run that has not finished gives its latest."""
+        numbered = self.numbered_models()
         if timesteps is not None:
-            if timesteps not in saved:
-                raise ValueError(f"{self.path} has no model from step {timesteps}. It has: {saved or 'none'}.")
-            return self.numbered_model(timesteps)
+            if timesteps not in numbered:
+                raise ValueError(f"{self.path} has no model from step {timesteps}. It has: {[*numbered] or 'none'}.")
+            return numbered[timesteps]
         if best:
             choices = [self.best_model]
         elif last_checkpoint:
-            choices = [*map(self.numbered_model, saved[-1:]), self.checkpoint]
-        else:
-            choices = [self.checkpoint] if self._is_being_extended() else [self.final_model, self.checkpoint]
+            choices = [*[*numbered.values()][-1:], self.checkpoint]
+        else:  # A checkpoint that is further on than the final model comes from a resume that has not finished.
+            choices = [latest_of([self.final_model, self.checkpoint]) or self.latest_model() or self.final_model]
         for path in choices:
             if path.is_file():
                 return path
         raise ValueError(f"{self.path} has no {choices[0].name}.")
 
-    def _is_being_extended(self) -> bool:
-        """A run writes its final model last, so a later checkpoint comes from a resume that has not finished."""
-        final, checkpoint = self.final_model, self.checkpoint
-        return final.exists() and checkpoint.exists() and checkpoint.stat().st_mtime_ns > final.stat().st_mtime_ns
+    def latest_model(self) -> Path | None:
+        """The model of any kind that has trained longest."""
+        return latest_of([self.checkpoint, self.final_model, self.best_model, *self.numbered_models().values()])
+
+    def started(self) -> float:
+        """When the run began, by its own records. The dates of files do not survive copying."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return float(read_yaml(self.settings / "args.yml")["started"])
+        with suppress(OSError, ValueError), self.episodes.open(encoding="utf-8", errors="replace") as file:
+            return float(match[1]) if (match := re.search(r"t_start\W+([\d.]+)", file.readline(1000))) else 0.0
+        return 0.0
 
     def write_settings(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         if not (self.settings / "command.txt").exists():
@@ -104,6 +121,7 @@ class RunFolder:
                 program = "sb3-arena" if Path(sys.argv[0]).stem in ("sb3-arena", "__main__") else sys.argv[0]
                 file.write(shlex.join([program, *sys.argv[1:]]).encode(errors="surrogateescape") + b"\n")
         write_yaml(self.settings / "config.yml", config)
+        arguments = {**arguments, "started": self.started() or time.time()}
         # Written last, since it marks the folder as a run. rl_zoo3 needs the env_kwargs key; ours are in the config.
         write_yaml(self.settings / "args.yml", {"format_version": FORMAT_VERSION, **arguments, "env_kwargs": None})
 
@@ -118,6 +136,13 @@ class RunFolder:
         if not all(isinstance(arguments.get(key), str) for key in ("algo", "env")):
             raise ValueError(f"{path} is damaged: it should name the run's algo and env.")
         return arguments
+
+    def remove(self) -> None:
+        """Take away a run in which nothing was trained, and the folders that were made for it alone."""
+        shutil.rmtree(self.path)
+        with suppress(OSError):
+            self.path.parent.rmdir()
+            self.path.parent.parent.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -137,6 +162,18 @@ class RunFolder:
             lock.release()
 
 
+def latest_of(models: Sequence[Path]) -> Path | None:
+    """The first of these files to have trained longest. A damaged one counts as untrained, and a missing one not."""
+    from sb3_arena.zoo.runs.agent_file import read_timesteps  # It needs torch, which plotting does without.
+
+    def timesteps(path: Path) -> int:
+        with suppress(ValueError):
+            return read_timesteps(path)
+        return -1
+
+    return max((path for path in models if path.is_file()), key=timesteps, default=None)
+
+
 def _env_name(path: Path) -> str:
     return path.name.rpartition("_")[0]
 
@@ -149,13 +186,8 @@ def _number(path: Path) -> int:
 def runs_under(folder: str | Path) -> list[RunFolder]:
     """The runs in a log folder or in one algorithm's folder, or the run that ``folder`` is. Oldest first."""
     files = [file for depth in (1, 2, 3) for file in Path(folder).glob("*/" * depth + "args.yml")]
-    return [RunFolder(file.parent.parent, file.parent.name) for file in sorted(files, key=_age)]
-
-
-def _age(arguments_file: Path) -> tuple[float, int]:
-    # A run's folder of settings is dated anew by a resume, but its command is not.
-    command = arguments_file.with_name("command.txt")
-    return (command if command.exists() else arguments_file).stat().st_mtime, _number(arguments_file.parent.parent)
+    runs = [RunFolder(file.parent.parent, file.parent.name) for file in files]
+    return sorted(runs, key=lambda run: (run.started(), _number(run.path), run.path))
 
 
 def select_runs(
@@ -185,7 +217,7 @@ def find_run(folder: str | Path, algo: str | None = None, env_id: str | None = N
     """The run numbered ``exp_id``, or the latest that has a model."""
     runs = select_runs([folder], [algo] if algo else [], [env_id] if env_id else [])
     if len({(run.path.parent, run.name) for run in runs}) == 1:
-        runs.sort(key=lambda run: _number(run.path))  # Dates do not survive copying.
+        runs.sort(key=lambda run: _number(run.path))
     if exp_id <= 0:
         return next((run for run in reversed(runs) if any(run.path.glob("*.zip"))), runs[-1])
     for run in reversed(runs):

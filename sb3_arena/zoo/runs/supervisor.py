@@ -3,58 +3,67 @@
 import math
 import signal
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from sb3_arena.common.files import atomic_write
-from sb3_arena.common.signals import stop_signals_handled_by
+from sb3_arena.common.files import set_aside
+from sb3_arena.common.signals import SECONDS_BETWEEN_REQUESTS, ended_by_second_sigterm, stop_signals_handled_by
 from sb3_arena.zoo.runs.agent_file import read_state, write_agent
 from sb3_arena.zoo.runs.env_state import get_env_state
 from sb3_arena.zoo.runs.evaluation import Evaluation
 from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.history import History, add_to_history, read_history, write_history
 from sb3_arena.zoo.runs.options import Options
 from sb3_arena.zoo.runs.progress import Progress
 from sb3_arena.zoo.runs.run_folder import RunFolder
+from sb3_arena.zoo.runs.wrapping import call
 
 #: Left to themselves, evaluations take about this share of a run's time, and so do checkpoints.
 TIME_SHARE = 0.05
 AUTOMATIC_EVALUATIONS = 20
 _SECONDS_BEFORE_EVALUATING = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.1
+_INSISTENT = (signal.SIGINT, signal.SIGTERM)
 
 
 class Supervisor(BaseCallback):
-    """On most steps it only compares two counters."""
+    """On most steps it only compares two counters. To SB3's stop-early callbacks it is their ``EvalCallback``."""
 
     def __init__(self, experiment: Experiment, run: RunFolder, options: Options) -> None:
         super().__init__()
         self.experiment, self.run, self.options, self.model = experiment, run, options, experiment.model
-        self.n_episodes = options.eval_episodes or experiment.usual_eval_episodes()
         self.eval_freq = options.eval_freq or max(experiment.config.n_timesteps // AUTOMATIC_EVALUATIONS, 1)
         self.eval_freq *= options.evaluates
-        # A target has to be looked for at fixed steps, or the machine's speed would decide where the run ends.
-        self.skips_evaluations = options.eval_freq is None and options.target_score is None
+        self.after_evaluation = CallbackList([call(make) for make in experiment.config.evaluation_callbacks])
+        self.after_evaluation.parent = self
+        # An evaluation that can stop the run has to come at fixed steps, or the machine's speed would decide its end.
+        may_stop = options.target_score is not None or self.after_evaluation.callbacks
+        self.skips_evaluations = options.eval_freq is None and not may_stop
         self.history = self._read_history()
-        self.best_score = -math.inf
+        self.best_mean_reward = self.last_mean_reward = -math.inf
+        self._best_margin = math.inf
         with suppress(FileNotFoundError, ValueError):  # A damaged best model is as good as none.
-            self.best_score = read_state(run.best_model).get("score", -math.inf)
-        self.reached_target = False
+            best = read_state(run.best_model)
+            self.best_mean_reward, self._best_margin = best.get("score", -math.inf), best.get("margin", math.inf)
+        self.reached_target = self.stopped_by_callback = False
         self.signal: int | None = None
+        self._signal_time = 0.0
         self._evaluating = False
         self._progress: Progress | None = None
 
-    def _read_history(self) -> dict[int, Evaluation]:
+    def _read_history(self) -> History:
         """The evaluations up to the model's step. Later ones belong to work that a kill has undone."""
-        if not self.run.evaluations.exists():
+        try:
+            return {step: row for step, row in read_history(self.run.evaluations).items() if step <= self.steps}
+        except ValueError as error:
+            set_aside(self.run.evaluations, error)
             return {}
-        with np.load(self.run.evaluations) as file:
-            rows = zip(file["timesteps"].tolist(), file["results"], file["ep_lengths"], strict=True)
-            return {step: Evaluation(scores, lengths) for step, scores, lengths in rows if step <= self.steps}
 
     @property
     def steps(self) -> int:
@@ -62,19 +71,24 @@ class Supervisor(BaseCallback):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Show progress, and turn Ctrl-C and SIGTERM into a stop at the next step."""
+        """Show progress, and turn Ctrl-C, SIGTERM and SIGHUP into a stop at the next step."""
         try:
-            with stop_signals_handled_by(self._on_signal):
+            with stop_signals_handled_by(self._on_signal), ended_by_second_sigterm():
                 yield
         finally:
             self._on_training_end()
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        # A second Ctrl-C gives up on the checkpoint. An evaluation holds no training state, so it can end at once.
-        at_once = self._evaluating or self.signal == number == signal.SIGINT
+        if self.signal is None:
+            self._signal_time = time.monotonic()
+        # Asking again gives up on the checkpoint. An evaluation holds no training state, so it can end at once.
+        insists = time.monotonic() - self._signal_time > SECONDS_BETWEEN_REQUESTS and number in _INSISTENT
         self.signal, self._next_look = number, 0.0
-        if at_once:
+        if insists or self._evaluating:
             raise KeyboardInterrupt
+
+    def _init_callback(self) -> None:
+        self.after_evaluation.init_callback(self.model)
 
     def _on_training_start(self) -> None:
         now, show = time.monotonic(), self.options.progress or self.options.verbose == 1
@@ -106,7 +120,7 @@ class Supervisor(BaseCallback):
         self._show_progress()
         self._next_step = min(self._next_evaluation, self._next_save)
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        return self.signal is None and not self.reached_target
+        return self.signal is None and not (self.reached_target or self.stopped_by_callback)
 
     def _on_training_end(self) -> None:
         if self._progress is not None:
@@ -120,7 +134,7 @@ class Supervisor(BaseCallback):
         return float(np.mean(scores)) if scores else None
 
     def _show_progress(self) -> None:
-        latest = self.history[max(self.history)].mean if self.history else None
+        latest = self.history[max(self.history)]["results"].mean() if self.history else None
         scores = {"score": self.training_score(), "eval": latest}
         assert self._progress is not None
         self._progress.update(self.steps, ", ".join(f"{key} {x:.4g}" for key, x in scores.items() if x is not None))
@@ -130,44 +144,70 @@ class Supervisor(BaseCallback):
         at_end = self.steps >= self.experiment.config.n_timesteps  # The final evaluation follows.
         if at_end or (self.skips_evaluations and start < self._evaluation_allowed):
             return
-        evaluation, target = self.evaluate(final=False), self.options.target_score
+        target, n_episodes = self.options.target_score, self.options.eval_episodes
+        evaluation = self.play(lambda: self.experiment.periodic_evaluation(self.eval_freq, n_episodes))
+        if evaluation is not None:
+            self._record(evaluation)
+            self.reached_target = target is not None and evaluation.mean >= target
+            self.stopped_by_callback = not self.after_evaluation.on_step()
         self._evaluation_allowed = start + (time.monotonic() - start) / TIME_SHARE
-        if evaluation is not None and target is not None:
-            self.reached_target = evaluation.mean >= target
 
-    def evaluate(self, final: bool) -> Evaluation | None:
-        """Play, record the result and keep the model if it is the best so far. None if a signal cut it short."""
+    def evaluate_final(self) -> Evaluation | None:
+        """Score the trained model, and settle whether it is the best. None if a signal cut that short."""
+        evaluation = self.play(lambda: self.experiment.final_evaluation(self.options.eval_episodes))
+        if evaluation is None:
+            return None
+        # The best of many scores owes something to luck, so a lead within the noise must hold on the same episodes.
+        if 0 < self.best_mean_reward - evaluation.mean < self._best_margin + evaluation.margin:
+            best = self.experiment.rival(self.run.best_model)
+            is_same = best.model.num_timesteps == self.steps
+            again = evaluation if is_same else self.play(lambda: best.final_evaluation(self.options.eval_episodes))
+            self.best_mean_reward = self.best_mean_reward if again is None else again.mean
+        self._record(evaluation)
+        return evaluation
+
+    def play(self, evaluate: Callable[[], Evaluation]) -> Evaluation | None:
+        """Run an evaluation, or give None if a signal cuts it short."""
         try:
             self._evaluating = True
-            if self.signal is not None:
-                return None
-            evaluation = self.experiment.evaluate(self.n_episodes, self.experiment.evaluation_seed(final))
+            return evaluate() if self.signal is None else None
         except KeyboardInterrupt:
             self.signal = self.signal or signal.SIGINT
             return None
         finally:
             self._evaluating = False
-        self.history[self.steps] = evaluation
-        with atomic_write(self.run.evaluations) as file:
-            results, lengths = zip(*((past.scores, past.lengths) for past in self.history.values()), strict=True)
-            np.savez(file, timesteps=list(self.history), results=results, ep_lengths=lengths)
+
+    def _record(self, evaluation: Evaluation) -> None:
+        """Log the evaluation, and keep the model if it is the best so far."""
+        width = self.options.eval_episodes or self.experiment.evaluation_batch()
+        add_to_history(self.history, self.steps, evaluation, width)
+        write_history(self.run.evaluations, self.history)
         self.logger.record("eval/mean_reward", evaluation.mean)
         self.logger.record("eval/mean_ep_length", float(evaluation.lengths.mean()))
+        if evaluation.success_rate is not None:
+            self.logger.record("eval/success_rate", evaluation.success_rate)
         self.logger.dump(self.steps)
-        if evaluation.mean >= self.best_score:
-            self.best_score = evaluation.mean
-            self.save_model(self.run.best_model, score=evaluation.mean)
-        return evaluation
+        self.last_mean_reward = evaluation.mean
+        if evaluation.mean >= self.best_mean_reward:
+            self.best_mean_reward, self._best_margin = evaluation.mean, evaluation.margin
+            self.save_model(self.run.best_model, score=evaluation.mean, margin=evaluation.margin)
 
     def save_model(self, path: Path, with_replay: bool = False, **state: Any) -> None:
         write_agent(path, self.model, {"statistics": self.experiment.statistics(), **state}, with_replay)
 
-    def save_checkpoint(self) -> None:
-        self.save_model(
-            self.run.checkpoint,
-            with_replay=True,
-            env=get_env_state(self.experiment.training_env()),
-            fixed_settings=self.experiment.config.fixed_by_checkpoint(),
-            reached_target=self.reached_target,
-            logger_folder=self.logger.dir,
-        )
+    def save_checkpoint(self, between_steps: bool = True) -> None:
+        """Where there is no room for past experience, save the model without it.
+
+        :param between_steps: False if a step was broken off, so that the episodes in play cannot be carried on.
+        """
+        state = {
+            "fixed_settings": self.experiment.config.fixed_by_checkpoint(),
+            "reached_target": self.reached_target,
+            "logger_folder": self.logger.dir,
+        }
+        env = get_env_state(self.experiment.training_env()) if between_steps else []
+        try:
+            self.save_model(self.run.checkpoint, with_replay=True, env=env, **state)
+        except OSError as error:
+            self.save_model(self.run.checkpoint, env=[], **state)
+            warnings.warn(f"The checkpoint holds no past experience, for want of room: {error}", stacklevel=1)

@@ -4,32 +4,34 @@ import importlib.util
 import pickle
 import secrets
 import shlex
+import signal
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import get_latest_run_id
-from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
 from sb3_arena.common.checks import check_choice
-from sb3_arena.common.files import atomic_write
-from sb3_arena.common.monitor import EpisodeMonitor
+from sb3_arena.common.files import atomic_write, set_aside
 from sb3_arena.zoo.configs.config import Config, read_section
 from sb3_arena.zoo.configs.env_ids import UNITY_EDITOR
 from sb3_arena.zoo.runs.agent import read_config
-from sb3_arena.zoo.runs.agent_file import read_replay, read_state
-from sb3_arena.zoo.runs.env_state import is_complete, set_env_state
+from sb3_arena.zoo.runs.agent_file import read_replay, read_state, read_timesteps
+from sb3_arena.zoo.runs.env_state import can_carry_on, set_env_state
+from sb3_arena.zoo.runs.episode_log import open_log
 from sb3_arena.zoo.runs.evaluation import Evaluation
 from sb3_arena.zoo.runs.experiment import Experiment
 from sb3_arena.zoo.runs.options import Options
-from sb3_arena.zoo.runs.run_folder import RunFolder
+from sb3_arena.zoo.runs.run_folder import RunFolder, latest_of
 from sb3_arena.zoo.runs.supervisor import Supervisor
 
 _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eval_env_kwargs", "vec_env"}
@@ -37,16 +39,26 @@ _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eva
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended. ``signal`` is the number of the signal that stopped it early, if one did."""
+    """A finished run.
+
+    :param folder: its run folder.
+    :param model: the trained model.
+    :param evaluation: its score. None in the Unity Editor, and for a silent run with evaluations turned off.
+    """
 
     folder: Path
     model: BaseAlgorithm
     evaluation: Evaluation | None
-    signal: int | None
 
 
 def train(config: Config, **flags: Any) -> Result:
-    """Train in a new run folder. ``flags`` are those of the command, such as ``seed=0`` or ``log_folder="logs"``."""
+    """Train in a new run folder.
+
+    Ctrl-C leaves a checkpoint and then raises ``KeyboardInterrupt``. SIGTERM and SIGHUP do so with ``SystemExit``.
+
+    :param config: what to train.
+    :param flags: those of the command, such as ``seed=0`` or ``log_folder="logs"``.
+    """
     options = _options(flags)
     if options.seed < 0:
         options = replace(options, seed=secrets.randbelow(2**31))
@@ -55,50 +67,74 @@ def train(config: Config, **flags: Any) -> Result:
     if options.trained_agent:
         config = _continuing(config, Path(options.trained_agent))
     with _experiment(config, options) as experiment:
-        if steps := _first_model(experiment, options).num_timesteps:
-            experiment.config = config.overlay({"n_timesteps": steps + config.n_timesteps})
+        model = _first_model(experiment, options)
+        if first_step := model.num_timesteps:
+            experiment.config = config.overlay({"n_timesteps": first_step + config.n_timesteps})
         if options.eval_env_kwargs and options.evaluates:  # A bad one should not wait for the first evaluation.
-            experiment.evaluation_env(options.eval_episodes or experiment.usual_eval_episodes())
+            experiment.evaluation_env(options.eval_episodes or experiment.evaluation_batch())
         run = RunFolder.create(options.log_folder, config.algo, config.env_id)
-        with run.locked():
-            return _train_in(run, experiment, options, {})
+        try:
+            with run.locked():
+                return _train_in(run, experiment, options, {})
+        except Exception:
+            if model.num_timesteps <= first_step + model.n_envs:  # It never got going.
+                experiment.end_training()
+                run.remove()
+            raise
 
 
 def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> Result:
-    """Carry on from a run's checkpoint, to its own budget or to ``n_timesteps`` in all."""
+    """Carry on a run from its checkpoint or, if it has none, from its latest model. Signals act as in ``train``.
+
+    :param folder: the run's.
+    :param n_timesteps: a new total, in place of the run's own budget.
+    :param flags: those of the command that are to change.
+    """
     if fixed := sorted(_FIXED_ON_RESUME & flags.keys()):
         raise ValueError(
             f"--{fixed[0].replace('_', '-')} cannot change in a resumed run. Start a new one from it with -i."
         )
     run = RunFolder.open(Path(folder).parent if Path(folder).name == "checkpoint.zip" else folder)
     arguments = run.read_arguments()
-    # Without a checkpoint the run starts again, which would overwrite its log and its models.
-    if "format_version" not in arguments or (not run.checkpoint.exists() and any(run.path.glob("*.zip"))):
-        latest = max(run.path.glob("*.zip"), key=lambda path: path.stat().st_mtime, default=run.final_model)
-        raise ValueError(f"{run.path} has no checkpoint. Start a new run from its model with -i {latest}.")
+    if "format_version" not in arguments:
+        raise ValueError(f"rl_zoo3 made {run.path}, with no checkpoint. Start a new run from it with -i {run.path}.")
     config = read_config(run)
     if n_timesteps is not None:
         config = config.overlay({"n_timesteps": n_timesteps})
     saved = {field.name: arguments[field.name] for field in fields(Options) if field.name in arguments}
-    if n_timesteps is not None and run.checkpoint.exists() and read_state(run.checkpoint).get("reached_target"):
-        saved["target_score"] = None  # It would stop the run again at once.
-    options = _options({**saved, **flags})
-    with run.locked(), _experiment(config, options) as experiment:
-        if not run.checkpoint.exists():  # It was killed before its first one.
-            _first_model(experiment, options)
-            (run.path / "0.monitor.csv").unlink(missing_ok=True)
-            return _train_in(run, experiment, options, {})
-        state = read_state(run.checkpoint)
-        if "env" not in state:
-            raise ValueError(f"{run.checkpoint} is a plain model, not a checkpoint. Start a new run from it with -i.")
+    with run.locked():
+        source, state = _where_to_resume(run)
         _check_unedited(config, state, run)
-        model = experiment.load(run.checkpoint, for_training=True, force_reset=not is_complete(state["env"]))
-        read_replay(run.checkpoint, model)
-        if n_timesteps is not None and n_timesteps < model.num_timesteps:
-            raise ValueError(f"-n is the total, and this run has made {model.num_timesteps:,} steps already.")
+        if n_timesteps is not None and source and n_timesteps < (made := read_timesteps(source)):
+            raise ValueError(f"-n is the total, and this run has made {made:,} steps already.")
+        if n_timesteps is not None and state.get("reached_target"):
+            saved["target_score"] = None  # It would stop the run again at once.
         if n_timesteps is not None or "target_score" in flags:
             state["reached_target"] = False
-        return _train_in(run, experiment, options, state)
+        options = _options({**saved, **flags})
+        with _experiment(config, options) as experiment:
+            if source is None:  # It ended before it saved anything.
+                _first_model(experiment, options)
+                return _train_in(run, experiment, options, {})
+            env = experiment.training_env()
+            is_exact = can_carry_on(env, state.get("env", []))
+            model = experiment.load(source, for_training=True, force_reset=not is_exact)
+            if run.checkpoint.exists():
+                read_replay(run.checkpoint, model)
+            if is_exact:
+                set_env_state(env, state["env"])
+            return _train_in(run, experiment, options, state)
+
+
+def _where_to_resume(run: RunFolder) -> tuple[Path | None, dict[str, Any]]:
+    """A model file, and the state in it. The checkpoint, which is exact, yields only to a later final model."""
+    for path in filter(Path.exists, [run.checkpoint, run.final_model, run.best_model]):
+        try:
+            read_timesteps(path), read_state(path)
+        except ValueError as error:
+            set_aside(path, error)
+    source = latest_of([run.checkpoint, run.final_model]) if run.checkpoint.exists() else run.latest_model()
+    return source, read_state(source) if source else {}
 
 
 def _continuing(config: Config, model: Path) -> Config:
@@ -133,6 +169,9 @@ def _experiment(config: Config, options: Options) -> Experiment:
     for package, wanted in ("tensorboard", options.tensorboard_log or options.track), ("wandb", options.track):
         if wanted and importlib.util.find_spec(package) is None:
             raise ValueError(f"These flags need {package}. Install it with: pip install {package}")
+    if config.evaluation_callbacks and not options.evaluates:
+        name = config.evaluation_callbacks[0].func.__name__
+        raise ValueError(f"{name} is judged by evaluations, so --eval-freq must be above 0.")
     if options.num_threads > 0:
         th.set_num_threads(options.num_threads)
     return Experiment(
@@ -154,30 +193,28 @@ def _first_model(experiment: Experiment, options: Options) -> BaseAlgorithm:
     if not path.is_file():
         raise ValueError(f"There is no model file {path}.")
     model = experiment.load(path, for_training=True, update=True)
+    experiment.config.check_policy_of(model)
     if hasattr(model, "load_replay_buffer"):
         empty = model.replay_buffer
         checkpoint, exported = path.with_name("checkpoint.zip"), path.with_name("replay_buffer.pkl")
         if not read_replay(checkpoint if checkpoint.exists() else path, model) and exported.exists():
             with exported.open("rb") as file:
                 model.load_replay_buffer(file)
-        # SB3's buffers are laid out by slot, so one fits only as many slots as filled it.
-        if not experiment.is_own and model.replay_buffer.n_envs != model.n_envs:
+        # SB3's buffers are laid out by env, so one fits only as many envs as filled it.
+        if isinstance(model, OffPolicyAlgorithm) and model.replay_buffer.n_envs != model.n_envs:
             model.replay_buffer = empty
     return model
 
 
 def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: dict[str, Any]) -> Result:
-    config, model, env = experiment.config, experiment.model, experiment.training_env()
+    config, model, monitor = experiment.config, experiment.model, experiment.monitor
     say = print if options.verbose > 0 else lambda *_, **__: None
     run.write_settings(config.values, {"algo": config.algo, "env": config.env_id, **asdict(options)})
-    monitor: Any = unwrap_vec_wrapper(env, EpisodeMonitor)
-    monitor.write_to(run.path / "0.monitor.csv")
-    if state:
-        set_env_state(env, state["env"])
-    monitor.count_timesteps_from(model.num_timesteps, env.num_envs)
+    open_log(monitor, run.episodes, model.num_timesteps)
+    monitor.count_timesteps_from(model.num_timesteps, model.n_envs)
     supervisor = Supervisor(experiment, run, options)
     supervisor.reached_target = state.get("reached_target", False)
-    resume_command = f"sb3-arena train --resume {shlex.quote(str(run.path))}"
+    carry_on = f"Carry on with: sb3-arena train --resume {shlex.quote(str(run.path))}"
     first_step, start, evaluation = supervisor.steps, time.monotonic(), None
 
     with _logging(run, experiment, options, state.get("logger_folder")), supervisor.watching():
@@ -187,51 +224,87 @@ def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: d
         try:
             _learn(experiment, supervisor, options)
             seconds = time.monotonic() - start
-            supervisor.save_checkpoint()
             if supervisor.signal is None:
                 _save_final(run, supervisor, options)
-                evaluation = supervisor.evaluate(final=True) if options.evaluates else None
-        except OSError as error:
-            raise OSError(f"{error}. What was saved before is whole. Carry on with: {resume_command}") from error
-
+                evaluation = _final_evaluation(experiment, supervisor, options)
+            else:
+                supervisor.save_checkpoint()
+        except KeyboardInterrupt:
+            if supervisor.signal is None:
+                raise
+            raise _stop(supervisor.signal, f"Stopped at once. {carry_on}") from None
+        except Exception as error:
+            if supervisor.steps > first_step + model.n_envs or state:
+                error.add_note(carry_on)
+            raise
     if supervisor.signal is not None:
-        print(f"Stopped at step {supervisor.steps:,}. Carry on with: {resume_command}", file=sys.stderr)
-    else:
-        reason = f"Reached the target of {options.target_score:g}. " if supervisor.reached_target else ""
-        say(f"{reason}Trained for {supervisor.steps - first_step:,} steps in {seconds:.1f} s")
-        if evaluation is not None:
-            say(f"Score: {evaluation}")
-        elif (score := supervisor.training_score()) is not None:
-            say(f"Score: {score:.2f} over the last training episodes")
-        say(f"Model: {run.final_model}")
-    return Result(run.path, model, evaluation, supervisor.signal)
+        raise _stop(supervisor.signal, f"Stopped at step {supervisor.steps:,}. {carry_on}")
+
+    reason = f"Reached the target of {options.target_score:g}. " if supervisor.reached_target else ""
+    say(f"{reason}Trained for {supervisor.steps - first_step:,} steps in {seconds:.1f} s")
+    if evaluation is not None:
+        say(f"Score: {evaluation}")
+    elif (score := supervisor.training_score()) is not None:
+        say(f"The last training episodes, exploration included, averaged {score:.2f}. `evaluate` scores the model.")
+    say(f"Model: {run.final_model}")
+    return Result(run.path, model, evaluation)
+
+
+def _stop(number: int, message: str) -> BaseException:
+    """What the signal would have done to the program, had it not waited for the checkpoint."""
+    if number == signal.SIGINT:
+        return KeyboardInterrupt(message)
+    with suppress(OSError):  # After SIGHUP there may be no terminal.
+        print(message, file=sys.stderr)
+    return SystemExit(128 + number)
+
+
+def _final_evaluation(experiment: Experiment, supervisor: Supervisor, options: Options) -> Evaluation | None:
+    if options.evaluates:
+        return supervisor.evaluate_final()
+    if options.verbose <= 0 or experiment.config.env_id == UNITY_EDITOR:
+        return None
+    experiment.end_training()  # Evaluations may be off because the env allows no second copy.
+    return supervisor.play(lambda: experiment.final_evaluation(options.eval_episodes))
 
 
 def _learn(experiment: Experiment, supervisor: Supervisor, options: Options) -> None:
     interval = options.log_interval  # As in the zoo, -1 is the algorithm's own and anything lower is none.
+    first_step = supervisor.steps
     try:
         if not supervisor.reached_target:
             experiment.learn(supervisor, **({} if interval == -1 else {"log_interval": max(interval, 0) or None}))
-    except (EOFError, ConnectionError):
+    except FloatingPointError:
+        raise  # The last checkpoint is worth more than one that NaN has reached.
+    except Exception as error:
         # A signal to the whole process group also ends SubprocVecEnv's workers. The model is unharmed.
-        if supervisor.signal is None:
-            raise
+        if supervisor.signal is not None and isinstance(error, EOFError | ConnectionError):
+            return
+        if supervisor.steps > first_step:
+            with suppress(Exception):  # The first error is the one to report.
+                supervisor.save_checkpoint(between_steps=False)
+        raise
 
 
 def _save_final(run: RunFolder, supervisor: Supervisor, options: Options) -> None:
+    """The model comes first, since there may be no room for more."""
     model: Any = supervisor.model
     supervisor.save_model(run.final_model)
     if (normalizer := model.get_vec_normalize_env()) is not None:  # For rl_zoo3 and VecNormalize.load.
         with atomic_write(run.settings / "vecnormalize.pkl") as file:
             pickle.dump(normalizer, file)
+    try:
+        supervisor.save_checkpoint()
+    except OSError as error:
+        warnings.warn(f"The model is saved, but its checkpoint is not: {error}", stacklevel=1)
     if options.save_replay_buffer and getattr(model, "replay_buffer", None) is not None:
         with atomic_write(run.path / "replay_buffer.pkl") as file:
             model.save_replay_buffer(file)
 
 
 @contextmanager
-def _logging(run: RunFolder, experiment: Experiment, options: Options, folder: str | None) -> Iterator[None]:
-    """SB3's tables at ``--verbose 2``, TensorBoard in ``folder`` or a new one, and Weights & Biases."""
+def _logging(run: RunFolder, experiment: Experiment, options: Options, earlier: str | None) -> Iterator[None]:
+    """SB3's tables at ``--verbose 2``, TensorBoard in the ``earlier`` folder or a new one, and Weights & Biases."""
     config, tracker = experiment.config, None
     if options.track:
         import wandb
@@ -244,9 +317,12 @@ def _logging(run: RunFolder, experiment: Experiment, options: Options, folder: s
             dir=run.path,
             sync_tensorboard=True,
         )
-    if folder is None and (options.tensorboard_log or options.track):
-        parent, name = Path(options.tensorboard_log or run.path / "tensorboard", run.name), config.algorithm.__name__
-        folder = str(parent.absolute() / f"{name}_{get_latest_run_id(str(parent), name) + 1}")
+    folder = None
+    if options.tensorboard_log or options.track:
+        parent, kind = Path(options.tensorboard_log or run.path / "tensorboard", run.name), config.algorithm.__name__
+        # Only the name is kept, as the run may have moved, even from Windows.
+        name = PureWindowsPath(earlier).name if earlier else f"{kind}_{get_latest_run_id(str(parent), kind) + 1}"
+        folder = str(parent.absolute() / name)
     writers: list[KVWriter] = [HumanOutputFormat(sys.stdout)] if options.verbose > 1 else []
     logger = Logger(folder, [*writers, TensorBoardOutputFormat(folder)] if folder else writers)
     experiment.model.set_logger(logger)

@@ -1,0 +1,67 @@
+"""Opening a model file of any algorithm, with the statistics that it was trained with."""
+
+import pickle
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_arena.common.algorithm import ArenaAlgorithm, global_generators_kept
+from sb3_arena.common.checks import limited_weights
+from sb3_arena.common.encoding import NeedsPickleError
+from sb3_arena.common.errors import explained
+from sb3_arena.common.seeding import derive_seed
+from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.runs.agent_file import read_state
+from sb3_arena.zoo.runs.normalization import Statistics, statistics_of
+
+_Load = Callable[..., BaseAlgorithm]
+_NO_REPLAY = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}, "optimize_memory_usage": False}
+
+
+def load_model(
+    config: Config, path: Path, env: VecEnv | None, device: str, seed: int, force_reset: bool, changes: dict[str, Any]
+) -> tuple[BaseAlgorithm, Statistics]:
+    """The model in `path`, and its statistics.
+
+    :param env: to train on, or None for a model that will only play.
+    :param seed: the run's.
+    :param force_reset: False carries on the episodes in play.
+    :param changes: settings to use in place of the file's.
+    """
+    is_ours, state = issubclass(config.algorithm, ArenaAlgorithm), read_state(path)
+    statistics = state["statistics"] if state else _zoo_statistics(config, path, may_unpickle=not is_ours)
+    load = partial(config.algorithm.load, path, env, device, force_reset=force_reset, **changes)
+    with explained(f"Cannot load {path} as {config.algo} with this env and config", KeyError, RuntimeError):
+        return (_load_ours(config, load) if is_ours else _load_sb3s(load, env, seed)), statistics
+
+
+def _load_ours(config: Config, load: _Load) -> BaseAlgorithm:
+    try:
+        return load()
+    except NeedsPickleError:  # The config names the user's classes, so nothing has to be unpickled.
+        classes = {key: value for key, value in config.arguments.items() if key.endswith(("_class", "_kwargs"))}
+        if isinstance(config.policy, type):
+            classes["policy_class"] = config.policy
+        return load(custom_objects=classes)
+
+
+def _load_sb3s(load: _Load, env: VecEnv | None, seed: int) -> BaseAlgorithm:
+    with global_generators_kept(), limited_weights():
+        model = load(verbose=0, **(_NO_REPLAY if env is None else {}))
+    if env is not None:  # Its file holds no random state.
+        model.set_random_seed(derive_seed(seed, f"from step {model.num_timesteps}"))
+    return model
+
+
+def _zoo_statistics(config: Config, path: Path, may_unpickle: bool) -> Statistics:
+    """rl_zoo3 keeps them in a pickle beside the model. Only a model that is itself a pickle may use it."""
+    files = list(path.parent.glob("*/vecnormalize.pkl"))
+    if config.normalize is None or not files:
+        return {}
+    if not may_unpickle:
+        raise ValueError(f"rl_zoo3 pickled this model's statistics in {files[0]}. Use `sb3-arena zoo` on this run.")
+    return statistics_of([pickle.loads(files[0].read_bytes())])

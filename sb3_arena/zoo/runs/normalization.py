@@ -1,0 +1,81 @@
+"""The running statistics of every normalising wrapper around an env: SB3's ``VecNormalize``, and Gymnasium's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.wrappers.utils import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_arena.zoo.runs.env_state import layers
+
+#: Each entry has a ``mean``, a ``var`` and a ``count``.
+Statistics = dict[str, dict[str, Any]]
+
+_GYMNASIUMS = {NormalizeObservation: "obs_rms", NormalizeReward: "return_rms"}
+
+
+class Normalizers:
+    """Reads and sets the statistics of one env."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.vec_wrappers = [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
+        self.single_envs = env.unwrapped
+        self.attributes = [name for kind, name in _GYMNASIUMS.items() if env.env_is_wrapped(kind)[0]]
+        self._pooled: Statistics = {}
+
+    def statistics(self) -> Statistics:
+        """A copy of them as they are now. Gymnasium keeps them for each env apart, so those are pooled."""
+        with suppress(EOFError, ConnectionError):  # Ctrl-C has ended the envs' processes, so the last ones must do.
+            self._pooled = {name: _pooled(self.single_envs.get_attr(name)) for name in self.attributes}
+        return {**statistics_of(self.vec_wrappers), **self._pooled}
+
+    def restore(self, statistics: Statistics, frozen: bool) -> None:
+        """Take these statistics. If `frozen`, for playing, keep them fixed and leave rewards unscaled."""
+        targets = dict(_running(self.vec_wrappers))
+        ours, theirs = ({name for name in names if "observations/" in name} for names in (targets, statistics))
+        if ours != theirs or ("obs_rms" in statistics and "obs_rms" not in self.attributes):
+            raise ValueError("The model and the config disagree on normalisation. Set it as in the model's own run.")
+        for name in targets.keys() & statistics.keys():
+            vars(targets[name]).update({key: statistics[name][key] for key in ("mean", "var", "count")})
+        for wrapper in self.vec_wrappers if frozen else ():
+            wrapper.training = wrapper.norm_reward = False
+
+        # A model that was saved without Gymnasium's statistics can only gather them anew.
+        for name in set(self.attributes) & statistics.keys():
+            envs = self.single_envs
+            running = (_Frozen if frozen else RunningMeanStd)()
+            vars(running).update(statistics[name], count=statistics[name]["count"] / envs.num_envs)
+            for index in range(envs.num_envs):
+                envs.env_method("set_wrapper_attr", name, deepcopy(running), indices=index)
+
+
+class _Frozen(RunningMeanStd):
+    """Gymnasium's own switch would reach only the outer of its two wrappers, as it has one name in both."""
+
+    def update(self, _values: np.ndarray) -> None:
+        pass
+
+
+def _running(wrappers: list[VecNormalize]) -> Iterator[tuple[str, Any]]:
+    for depth, wrapper in enumerate(wrappers):
+        prefix = "inner/" * depth
+        observations = wrapper.obs_rms if wrapper.norm_obs else {}
+        yield f"{prefix}returns", wrapper.ret_rms
+        for key, running in observations.items() if isinstance(observations, dict) else [("", observations)]:
+            yield f"{prefix}observations/{key}", running
+
+
+def statistics_of(wrappers: list[VecNormalize]) -> Statistics:
+    """A copy of the statistics of these wrappers, given from the outside in."""
+    return {name: deepcopy(vars(running)) for name, running in _running(wrappers)}
+
+
+def _pooled(parts: list[Any]) -> dict[str, Any]:
+    counts = [part.count for part in parts]
+    mean = np.average([part.mean for part in parts], 0, counts)
+    variance = np.average([part.var + (part.mean - mean) ** 2 for part in parts], 0, counts)
+    return {"mean": np.asarray(mean), "var": np.asarray(variance), "count": float(sum(counts))}

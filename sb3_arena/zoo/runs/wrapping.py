@@ -1,0 +1,104 @@
+"""From a config to its env, with every wrapper in its place."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import wrappers as gym_wrappers
+from stable_baselines3.common import atari_wrappers
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize, VecVideoRecorder
+
+from sb3_arena.common.algorithm import ArenaAlgorithm
+from sb3_arena.common.checks import check_finite
+from sb3_arena.common.errors import explained
+from sb3_arena.common.monitor import VecOuterEnds, monitored
+from sb3_arena.common.vec_wrapper import TransparentWrapper
+from sb3_arena.envs.make import make_vec_env
+from sb3_arena.zoo.configs.config import Config
+
+_NEED_PICTURES = (
+    gym_wrappers.AddRenderObservation,
+    gym_wrappers.HumanRendering,
+    gym_wrappers.RecordVideo,
+    gym_wrappers.RenderCollection,
+    VecVideoRecorder,
+)
+
+
+def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, training: bool) -> VecEnv:
+    """The env as the config's algorithm will see it.
+
+    :param in_processes: give each env a process.
+    """
+    env_kwargs = config.env_kwargs
+    if any(issubclass(make.func, _NEED_PICTURES) for make in (*config.env_wrappers, *config.vec_env_wrappers)):
+        env_kwargs = {"render_mode": "rgb_array", **env_kwargs}
+    with explained(f"Cannot make {config.env_id}", gym.error.Error):
+        env = make_vec_env(
+            config.env_id,
+            n_envs,
+            seed,
+            env_kwargs,
+            wrapper_class=partial(_wrapped, wrappers=config.env_wrappers) if config.env_wrappers else None,
+            vec_env_cls=SubprocVecEnv if in_processes else None,
+            monitor_kwargs=config.monitor_kwargs,
+        )
+        if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
+            raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
+        env = monitored(env)
+        if training and not issubclass(config.algorithm, ArenaAlgorithm):
+            env = _FiniteCheck(env)
+        return config.algorithm._wrap_env(_wrapped(env, _vec_wrappers(config)))
+
+
+def _vec_wrappers(config: Config) -> list[partial]:
+    """From the inside out, in the zoo's order."""
+    wrappers = list(config.vec_env_wrappers)
+    if not all(make.func in (VecNormalize, VecFrameStack) for make in wrappers):
+        wrappers.append(partial(VecOuterEnds))
+    if config.normalize is not None:
+        wrappers.append(partial(VecNormalize, **config.normalize))
+    if config.frame_stack is not None:
+        wrappers.append(partial(VecFrameStack, n_stack=config.frame_stack))
+    if hasattr(config.algorithm, "load_replay_buffer"):
+        # A replay buffer stores what enters VecNormalize, so frames have to be stacked by then.
+        first = next((place for place, make in enumerate(wrappers) if issubclass(make.func, VecNormalize)), None)
+        if first is not None:
+            wrappers[first:] = sorted(wrappers[first:], key=lambda make: not issubclass(make.func, VecFrameStack))
+    return wrappers
+
+
+def _wrapped(env: Any, wrappers: Sequence[Callable]) -> Any:
+    for wrapper in wrappers:
+        env = call(wrapper, env)
+    return env
+
+
+def call(make: Any, *args: Any) -> Any:
+    """Make a config's wrapper or callback. A missing argument is a fault of the config's, and not one of ours."""
+    try:
+        inspect.signature(make).bind(*args)
+    except TypeError as error:
+        raise ValueError(f"{make.func.__name__} is {error}. Give it below the name in the config.") from error
+    return make(*args)
+
+
+class _FiniteCheck(TransparentWrapper):
+    """Gives SB3's algorithms the check on the env's numbers that ours make themselves."""
+
+    def reset(self) -> Any:
+        return self._checked(self.venv.reset())
+
+    def step_wait(self) -> Any:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        check_finite("the env's rewards", rewards)
+        return self._checked(observations), rewards, dones, infos
+
+    @staticmethod
+    def _checked(observations: Any) -> Any:
+        for part in observations.values() if isinstance(observations, dict) else [observations]:
+            if part.dtype.kind == "f":
+                check_finite("the env's observations", part)
+        return observations
