@@ -5,23 +5,19 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 import yaml
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
-from sb3_arena.zoo import Config, Experiment, evaluate, load_agent, train
+from sb3_arena.zoo import Config, Experiment, load_agent, train
 from sb3_arena.zoo.results.curves import read_episodes
-from sb3_arena.zoo.runs.evaluation import seeded_play
 from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
-from tests.zoo_helpers import weights
+from tests.zoo_helpers import Counter, weights
 
 pytest_plugins = ["tests.zoo_helpers"]
 pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usefixtures("in_empty_folder")]
@@ -29,29 +25,6 @@ pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usef
 RUN = Path("logs/cem/CartPole-v1_1")
 CEM_RUN = "train --algo cem --env CartPole-v1 --seed 0"
 SMALL_PPO = "train --algo ppo --env CartPole-v1 --seed 0 -params n_envs:2 n_steps:32 batch_size:64 n_epochs:1"
-
-
-class Counter(gym.Env):
-    """Pays `reward` on each of `length` steps."""
-
-    observation_space = gym.spaces.Box(0, np.inf, (1,))
-    action_space = gym.spaces.Discrete(2)
-
-    def __init__(self, length: int = 5, reward: float = 1.0):
-        self.length, self.reward = length, reward
-
-    def reset(self, seed=None, options=None):
-        self.steps = 0
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.steps += 1
-        return np.full(1, self.steps, np.float32), self.reward, self.steps == self.length, False, {}
-
-
-class Doubled(gym.RewardWrapper):
-    def reward(self, reward):
-        return 2 * reward
 
 
 class StopAt(BaseCallback):
@@ -65,9 +38,6 @@ class StopAt(BaseCallback):
 
 class OwnPolicy(MlpPolicy):
     pass
-
-
-gym.register("Counter-v0", Counter, disable_env_checker=True)
 
 
 def test_train_then_evaluate(cli):
@@ -123,12 +93,18 @@ def test_frequencies_are_in_timesteps(cli, n_envs):
         (f"{CEM_RUN} --device gpu", "Cannot use the device 'gpu'"),
         (f"{CEM_RUN} -i missing.zip", "no model file missing.zip"),
         (f"{CEM_RUN} -params callback:StopTrainingOnMaxEpisodes", "max_episodes"),
+        (f"{CEM_RUN} -params env_wrapper:TimeLimit", "max_episode_steps"),
+        (f"{CEM_RUN} -params n_envs:1e30", "the limit is"),
+        (f"{CEM_RUN} --eval-episodes 1e30", "the limit is"),
+        (f"{CEM_RUN} --n-eval-envs 1e30", "the limit is"),
+        (f"{CEM_RUN} --num-threads 1e9", "the limit is"),
+        (f"{CEM_RUN} --vec-env subprok", "Did you mean 'subproc'?"),
         ("train --resume missing", "no run folder missing"),
         ("evaluate", "no runs in logs"),
     ],
 )
 def test_a_mistake_gets_one_line_and_makes_no_folder(cli, command, message):
-    error = cli(command, 2 if "trian" in command or "frq" in command else 1).err
+    error = cli(command, 2 if any(word in command for word in ("trian", "frq", "subprok")) else 1).err
     assert message in error
     assert error.count("\n") == 1
     assert not list(Path().iterdir())
@@ -136,10 +112,10 @@ def test_a_mistake_gets_one_line_and_makes_no_folder(cli, command, message):
 
 def test_env_kwargs_reach_evaluation_and_scores_are_taken_before_wrappers(cli):
     Path("config.yml").write_text(
-        f"Counter-v0:\n  n_timesteps: 999\n  env_kwargs: {{length: '7'}}\n  env_wrapper: {__name__}.Doubled\n"
+        f"Counter-v0:\n  n_timesteps: 999\n  env_kwargs: {{length: '7'}}\n  env_wrapper: tests.zoo_helpers.Doubled\n"
         f"  frame_stack: 2\n  callback:\n    - {__name__}.StopAt:\n        step: 2e2\n  policy: {__name__}.OwnPolicy\n"
     )
-    command = f"train --algo cem --env {__name__}:Counter-v0 -conf config.yml"
+    command = "train --algo cem --env tests.zoo_helpers:Counter-v0 -conf config.yml"
     assert "Trained for 200 steps" in cli(command).out
     assert "Score: 7.00" in cli("evaluate --episodes 2").out
     assert "Score: 9.00" in cli("evaluate --episodes 2 --env-kwargs length:9").out
@@ -206,7 +182,8 @@ def test_training_stops_at_the_target_score(cli):
 
 def test_a_run_from_a_model_records_what_the_model_keeps(cli):
     cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 n_eval_episodes:2 policy_kwargs.net_arch:[5]")
-    cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 initial_std:3 policy_kwargs.net_arch:[8] -i {RUN}")
+    cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 initial_std:3 -i {RUN}")
+    assert "keeps its policy" in cli(f"{CEM_RUN} -params policy_kwargs.net_arch:[8] -i {RUN}", 1).err
     run = find_run("logs").path
     agent = load_agent(run)
     for name, value in {"n_eval_episodes": 2, "initial_std": 3, "policy_kwargs": {"net_arch": [5]}}.items():
@@ -252,46 +229,6 @@ def test_runs_started_at_once_never_share_a_folder():
     assert sorted(runs) == sorted(f"a-B-v0_{number}" for number in range(1, 65))
 
 
-class Idle:
-    policy = None
-
-    def predict(self, observations, *_):
-        return np.zeros(len(observations), int), None
-
-
-def counters(*lengths):
-    return DummyVecEnv([lambda length=length: Monitor(Counter(length)) for length in lengths])
-
-
-def test_evaluation_does_not_favour_short_episodes():
-    assert sorted(evaluate(Idle(), counters(1, 10), 5).scores) == [1, 1, 1, 10, 10]
-
-
-def test_evaluation_cuts_endless_episodes():
-    result = evaluate(Idle(), counters(-1, 6), 4, max_episode_steps=6)
-    assert (result.scores.tolist(), result.n_cut) == ([6, 6, 6, 6], 2)
-
-
-def test_atari_is_scored_on_whole_fresh_games_and_not_on_lives():
-    values = {"n_envs": 2, "env_wrapper": ["EpisodicLifeEnv", "FireResetEnv"], "env_kwargs": {"obs_type": "ram"}}
-    with Experiment(Config("cem", "ALE/Breakout-v5", values)) as experiment:
-        experiment.build()
-        first, again = experiment.evaluate(2), experiment.evaluate(2)
-    assert first.lengths.tolist() == again.lengths.tolist()
-    assert first.lengths.min() > 100  # A life lasts about 25 steps, and a game has five.
-
-
-def test_evaluation_has_its_own_episodes_and_repeats_them():
-    with Experiment(Config("ppo", "Pendulum-v1", {"n_envs": 4, "env_kwargs": {"max_episode_steps": 3}})) as experiment:
-        experiment.build()
-        first, again, other = (experiment.evaluate(4, seed, deterministic=False).scores for seed in (0, 0, 1))
-        assert first.tolist() == again.tolist()
-        assert not set(first) & set(other)
-        with seeded_play(experiment.model, experiment.evaluation_env(4), experiment.seed):
-            assert not np.isin(experiment.evaluation_env(4).reset(), experiment.env.reset()).any()
-    assert not list(Path().iterdir())
-
-
 @pytest.mark.parametrize("algo", ["cem", "a2c"])
 def test_nan_from_the_env_stops_training_and_saves_no_model(algo):
     with pytest.raises(FloatingPointError, match="rewards"):
@@ -327,6 +264,84 @@ def test_bad_evaluation_settings_are_refused_before_training(cli):
     assert not Path("logs").exists()
 
 
-def test_evaluation_refuses_an_env_with_no_monitor():
-    with pytest.raises(ValueError, match="VecMonitor"):
-        evaluate(Idle(), DummyVecEnv([Counter]), 1, max_episode_steps=20)
+def test_a_bug_of_ours_keeps_its_traceback(cli, monkeypatch):
+    # Numpy cannot make a noise of this shape, and says so with a ValueError from our own line.
+    monkeypatch.setattr(Config, "action_noise", ("normal", np.ones(3)))
+    with pytest.raises(ValueError, match=r"^could not broadcast"):
+        cli("train --algo td3 --env Pendulum-v1")
+
+
+def test_a_run_that_fails_as_it_starts_leaves_no_folder(monkeypatch):
+    monkeypatch.setattr(Counter, "reset", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(Config("a2c", "Counter-v0"), verbose=0)
+    assert not list(Path().iterdir())
+
+
+def test_a_run_of_another_algorithm_than_asked_for_is_never_opened(cli, monkeypatch):
+    cli(f"{SMALL_PPO} -n 64 --eval-freq -1 --verbose 0")
+    monkeypatch.setattr(PPO, "load", None)
+    for command in "evaluate", "enjoy", "export":
+        assert "is a run of ppo, not cem" in cli(f"{command} logs/ppo/CartPole-v1_1 --algo cem", 1).err
+
+
+@pytest.mark.parametrize(
+    ("callback", "steps"),
+    [
+        ({"StopTrainingOnRewardThreshold": {"reward_threshold": 5}}, 10),
+        ({"StopTrainingOnRewardThreshold": {"reward_threshold": 6}}, 100),
+        ({"StopTrainingOnNoModelImprovement": {"max_no_improvement_evals": 2}}, 40),
+    ],
+)
+def test_sb3s_stop_early_callbacks_follow_the_evaluations(callback, steps):
+    config = Config("cem", "Counter-v0", {"n_timesteps": 100, "n_envs": 1, "callback": callback})
+    assert train(config, eval_freq=10, eval_episodes=2, verbose=0).model.num_timesteps == steps
+    with pytest.raises(ValueError, match="--eval-freq must be above 0"):
+        train(config, eval_freq=-1)
+
+
+@pytest.mark.parametrize("algo", ["cem", "reinforce"])
+def test_a_dict_env_trains_from_the_default_config(cli, algo):
+    assert "Score: " in cli(f"train --algo {algo} --env Bits-v0 -n 50 --eval-episodes 2").out
+
+
+@pytest.mark.parametrize("vec_env_wrapper", [True, False])
+@pytest.mark.parametrize("algo", ["reinforce", "a2c"])
+def test_any_normalising_wrapper_is_played_frozen_at_its_training_statistics(algo, vec_env_wrapper):
+    wrapper = {"vec_env_wrapper": "VecNormalize"} if vec_env_wrapper else {"env_wrapper": "NormalizeObservation"}
+    config = Config(algo, "Counter-v0", {"n_timesteps": 200, "n_envs": 2, "frame_stack": 2, **wrapper})
+    run = train(config, eval_freq=-1, verbose=0).folder
+    # VecNormalize does not see the last observation of an episode.
+    seen = np.arange(5 if vec_env_wrapper else 6)
+    with load_agent(run) as agent:
+        env = agent.evaluation_env(1)
+        first = env.reset().copy()
+        agent.evaluate(1)
+        assert env.reset().tolist() == first.tolist()
+    assert first[0, -1] == pytest.approx(-seen.mean() / seen.std(), abs=0.03)
+    with Experiment(config) as experiment:
+        experiment.load(run / "checkpoint.zip", for_training=True)
+        assert experiment.env.reset()[0, -1] == pytest.approx(first[0, -1], abs=0.05)
+
+
+@pytest.mark.parametrize("algo", ["sac", "maddpg"])
+def test_off_policy_algorithms_train_with_normalize_and_frame_stack(algo):
+    values = {"n_timesteps": 20, "learning_starts": 10, "batch_size": 4, "buffer_size": 50, "n_envs": 1}
+    config = Config(algo, "Pendulum-v1", {**values, "normalize": True, "frame_stack": 2})
+    result = train(config.overlay({"env_kwargs.max_episode_steps": 5}), seed=1, eval_episodes=2, verbose=0)
+    assert result.model._n_updates > 0
+    with load_agent(result.folder, seed=1) as agent:
+        assert agent.final_evaluation(2).scores.tolist() == result.evaluation.scores.tolist()
+        assert agent.statistics()["observations/"]["mean"].shape == (6,)
+
+
+def test_only_watching_makes_an_env_draw():
+    config = Config("cem", "FrozenLake-v1", {"n_timesteps": 10, "n_envs": 1})
+    result = train(config, eval_freq=-1, verbose=0)
+    assert result.model.env.render_mode is None
+    with load_agent(result.folder, watching="rgb_array") as agent:
+        env = agent.evaluation_env(1)
+        env.reset()
+        assert env.get_images()[0].ndim == 3
+    with Experiment(config.overlay({"env_wrapper": "AddRenderObservation"})) as experiment:
+        assert len(experiment.training_env().observation_space.shape) == 3

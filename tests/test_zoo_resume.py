@@ -1,4 +1,6 @@
+import csv
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +13,8 @@ import torch as th
 
 from sb3_arena.zoo import Config, load_agent, resume, train
 from sb3_arena.zoo.results.curves import read_episodes
-from sb3_arena.zoo.runs.run_folder import RunFolder
-from tests.zoo_helpers import SignalAt, weights
+from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
+from tests.zoo_helpers import Counter, SignalAt, weights
 
 pytest_plugins = ["tests.zoo_helpers"]
 pytestmark = [
@@ -51,14 +53,16 @@ def assert_same_run(first, second):
 
 def test_a_run_resumed_in_a_new_process_ends_with_the_same_weights_and_log(capsys):
     pairs = []
-    for number, config in zip([signal.SIGINT, signal.SIGTERM] * 2, CASES, strict=True):
+    for number, config in zip([signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGINT], CASES, strict=True):
         stop = {f"{SignalAt.__module__}.SignalAt": {"step": config.n_timesteps // 2 + 7, "number": int(number)}}
         whole = train(config, seed=3, eval_freq=-1, verbose=0)
-        stopped = train(config.overlay({"callback": stop}), seed=3, eval_freq=-1, verbose=0)
-        assert stopped.signal == number
-        assert f"sb3-arena train --resume {stopped.folder}" in capsys.readouterr().err
-        assert not th.equal(weights(whole.model), weights(load_agent(stopped.folder).model))
-        pairs.append((whole.folder, stopped.folder))
+        with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit) as raised:
+            train(config.overlay({"callback": stop}), seed=3, eval_freq=-1, verbose=0)
+        stopped = find_run("logs").path
+        assert f"sb3-arena train --resume {stopped}" in capsys.readouterr().err + str(raised.value)
+        assert number == signal.SIGINT or raised.value.code == 128 + number
+        assert not th.equal(weights(whole.model), weights(load_agent(stopped).model))
+        pairs.append((whole.folder, stopped))
     code = (
         "import sys, sb3_arena.cli\nfor run in sys.argv[1:]: assert not sb3_arena.cli.main(['train', '--resume', run])"
     )
@@ -180,16 +184,8 @@ def test_what_cannot_be_resumed_says_why(cli):
     assert "--seed cannot change" in cli(f"train --resume {RUN} --seed 2", 1).err
     assert "2,000 steps already" in cli(f"train --resume {RUN} -n 100", 1).err
     assert f"Did you mean '{RUN}'" in cli(f"train --resume {RUN}1", 1).err
-    (RUN / "checkpoint.zip").write_bytes((RUN / "checkpoint.zip").read_bytes()[:500])
-    assert "cut short" in cli(f"train --resume {RUN}", 1).err
-    (RUN / "checkpoint.zip").unlink()
-    assert "has no checkpoint" in cli(f"train --resume {RUN}", 1).err
-    (RUN / "CartPole-v1.zip").unlink()
-    log = (RUN / "0.monitor.csv").read_text()
-    assert f"-i {RUN}/best_model.zip" in cli(f"train --resume {RUN}", 1).err
-    assert (RUN / "0.monitor.csv").read_text() == log
     arguments = RUN / "CartPole-v1/args.yml"
-    arguments.write_text(arguments.read_text().replace("format_version: 1", "format_version: 99"))
+    arguments.write_text(arguments.read_text().replace("format_version: 2", "format_version: 99"))
     assert "Upgrade sb3_arena" in cli(f"evaluate {RUN} --load-best", 1).err
 
 
@@ -203,14 +199,154 @@ def test_an_edit_that_a_resumed_run_would_ignore_is_refused(cli):
 def test_a_damaged_best_model_is_replaced():
     train(CEM, seed=0, verbose=0)
     (RUN / "best_model.zip").write_bytes(b"PK")
-    resume(RUN, 2400)
+    with pytest.warns(UserWarning, match="best_model.zip.damaged"):
+        resume(RUN, 2400)
     assert load_agent(RUN / "best_model.zip").model.num_timesteps == 2400
 
 
 def test_an_unfinished_extension_is_played_from_its_checkpoint():
     stop = {f"{SignalAt.__module__}.SignalAt": {"step": 3000, "number": int(signal.SIGINT)}}
     train(CEM.overlay({"callback": stop}), seed=0, eval_freq=-1, verbose=0)
-    resume(RUN, 4000)
+    with pytest.raises(KeyboardInterrupt):
+        resume(RUN, 4000)
+    os.utime(RUN / "checkpoint.zip", (0, 0))
     assert load_agent(RUN).model.num_timesteps == 3000
     resume(RUN)
     assert RunFolder.open(RUN).pick_model().name == "CartPole-v1.zip"
+
+
+def test_an_exception_in_the_env_leaves_a_checkpoint(cli, monkeypatch):
+    steps, step = iter(range(77)), Counter.step
+
+    def failing(self, action):
+        if next(steps, None) is None:
+            raise ConnectionResetError("The simulator went away")
+        return step(self, action)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Counter, "step", failing)
+        error = cli("train --algo cem --env Counter-v0 -n 100 -params n_envs:1", 1).err
+    run = find_run("logs").path
+    assert error.endswith(f"went away. Carry on with: sb3-arena train --resume {run}\n")
+    assert load_agent(run).model.num_timesteps == 77
+    assert resume(run).model.num_timesteps == 100
+    assert read_episodes(run)["steps"].tolist() == [*range(5, 76, 5), *range(82, 100, 5)]
+
+
+@pytest.mark.parametrize("left", ["best_model.zip", "rl_model_1000_steps.zip", "CartPole-v1.zip"])
+def test_a_run_with_no_checkpoint_carries_on_from_its_latest_model(left):
+    train(CEM, seed=0, save_freq=1000, verbose=0)
+    for model in set(RUN.glob("*.zip")) - {RUN / left}:
+        model.unlink()
+    steps, before = load_agent(RUN).model.num_timesteps, read_episodes(RUN)["steps"]
+    assert resume(RUN, 2400).model.num_timesteps == 2400
+    after = read_episodes(RUN)
+    assert after["steps"][after["steps"] <= steps].tolist() == before[before <= steps].tolist()
+    assert (np.diff(after["time"]) >= 0).all()
+
+
+@pytest.mark.parametrize("name", ["checkpoint.zip", "evaluations.npz", "0.monitor.csv"])
+@pytest.mark.parametrize("content", [b"PK\x03\x04\n\n1", b"a,b\n1,2\n3"])
+def test_a_damaged_file_is_set_aside(name, content):
+    train(CEM.overlay({"n_timesteps": 100}), seed=0, eval_episodes=1, verbose=0)
+    (RUN / name).write_bytes(content)
+    with pytest.warns(UserWarning, match="Carrying on without it"):
+        assert resume(RUN, 200).model.num_timesteps == 200
+    assert (RUN / f"{name}.damaged").read_bytes() == content
+
+
+def test_with_room_for_the_model_alone_the_model_is_saved(cli):
+    import resource
+
+    command = "train --algo dqn --env CartPole-v1 -n 3000 --eval-freq -1 --verbose 0 -params learning_starts:3000"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        error = cli(f"{command} n_envs:50 policy_kwargs.net_arch:[2]").err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "no past experience" in error
+    run = find_run("logs")
+    assert load_agent(run.final_model).model.num_timesteps >= 3000
+    assert resume(run.path, 4000).model.num_timesteps >= 4000
+
+
+def saved_by_git_on_windows(text):
+    return text.replace("\n", "\r\n")
+
+
+def sorted_in_a_spreadsheet(text):
+    header, names, *rows = csv.reader(text.splitlines())
+    quoted = [";".join(f'"{cell.replace(chr(34), 2 * chr(34))}"' for cell in header)]
+    return "\ufeff" + "\r\n".join(quoted + [";".join(row) for row in [names, *sorted(rows)]]) + "\r\n"
+
+
+@pytest.mark.parametrize("change", [saved_by_git_on_windows, sorted_in_a_spreadsheet])
+def test_a_copied_run_resumes_as_the_original_would(change):
+    config = CEM.overlay(SHORT_EPISODES)
+    whole = train(config, seed=0, eval_freq=-1, verbose=0).folder
+    half = train(config.overlay({"n_timesteps": 1000}), seed=0, eval_freq=-1, verbose=0).folder
+    copy = Path(shutil.copytree(half, "elsewhere"))
+    shutil.copy(whole / "0.monitor.csv", copy)  # As if it had been killed long after its checkpoint.
+    for path in [*copy.glob("*.csv"), *copy.rglob("*.yml")]:
+        path.write_bytes((change if path.suffix == ".csv" else saved_by_git_on_windows)(path.read_text()).encode())
+    resume(copy, 2000)
+    assert_same_run(whole, copy)
+
+
+def test_the_latest_run_is_known_without_file_dates():
+    runs = [train(Config(algo, "Counter-v0", {"n_timesteps": 5}), eval_freq=-1, verbose=0) for algo in ("cem", "a2c")]
+    for path in runs[1].folder.rglob("*"):
+        os.utime(path, (0, 0))
+    assert find_run("logs").path == runs[1].folder
+
+
+@pytest.mark.parametrize("buffer", ["DictReplayBuffer", "HerReplayBuffer"])
+def test_a_checkpoint_holds_only_the_filled_part_of_a_dict_buffer(buffer):
+    values = {"n_timesteps": 40, "buffer_size": 100_000, "learning_starts": 500, "replay_buffer_class": buffer}
+    first = train(Config("dqn", "Bits-v0", values), seed=0, eval_freq=-1, verbose=0)
+    assert (first.folder / "checkpoint.zip").stat().st_size < 200_000
+    before, after = first.model.replay_buffer, resume(first.folder, 80).model.replay_buffer
+    assert (after.size(), len(after.observations["observation"])) == (80, 100_000)
+    assert (after.observations["observation"][:40] == before.observations["observation"][:40]).all()
+
+
+HUNG = """
+import ctypes, gymnasium, sb3_arena.cli, tests.zoo_helpers
+def hang(*_):
+    print("stuck", flush=True)
+    lock, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+    libc.pthread_mutex_lock(lock), libc.pthread_mutex_lock(lock)  # No signal ends this wait.
+tests.zoo_helpers.Counter.step = hang
+sb3_arena.cli.main("train --algo a2c --env Counter-v0 --verbose 0".split())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's locks")
+def test_a_second_sigterm_ends_a_run_that_hangs_in_compiled_code():
+    with python(HUNG, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == "stuck\n"
+            process.terminate()
+            time.sleep(1.5)
+            assert process.poll() is None
+            process.terminate()
+            assert process.wait(30) == 143
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("algo", ["cem", "reinforce", "maddpg", "dqn", "ppo"])
+def test_a_run_folder_of_format_1_opens_and_resumes(algo):
+    shutil.unpack_archive(ROOT / "tests/format_1/runs.zip", "logs")
+    run = find_run("logs", algo)
+    before, evaluations = read_episodes(run.path), dict(np.load(run.evaluations))
+    scores = evaluations["results"][-1]
+    with load_agent(run.path) as agent:
+        assert agent.final_evaluation(len(scores)).scores == pytest.approx(scores, rel=1e-4)
+        steps = agent.model.num_timesteps
+    assert resume(run.path, 2 * steps).model.num_timesteps == 2 * steps
+    after = read_episodes(run.path)
+    assert after["reward"][: len(before["reward"])].tolist() == before["reward"].tolist()
+    assert len(after["reward"]) > len(before["reward"])
+    assert np.load(run.evaluations)["results"][:2].tolist() == evaluations["results"].tolist()

@@ -16,7 +16,7 @@ from sb3_arena.common.files import atomic_write
 from sb3_arena.zoo.configs.env_ids import folder_name
 from sb3_arena.zoo.configs.yaml_file import read_yaml, write_yaml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PRETRAINED = Path(__file__).parents[2] / "pretrained"
 
 
