@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_arena.common.checks import check_choice
-from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs.make import make_vec_env
 from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS, algorithm_class
@@ -54,7 +53,8 @@ def _loadable_by_the_zoo(algorithm: Any) -> type:
         @classmethod
         def load(cls, *args: Any, custom_objects: Any = None, **kwargs: Any) -> Any:
             # The zoo's enjoy swaps in dummy schedules to get round old pickles, which our files never hold.
-            return super().load(*args, **kwargs)
+            # It also plays behind its own VecNormalize, so the model must not standardise observations again.
+            return super().load(*args, custom_objects={"wrapper_statistics": None}, **kwargs)
 
     ForZoo.__name__ = ForZoo.__qualname__ = algorithm.__name__
     return ForZoo
@@ -103,8 +103,6 @@ def _create_envs(manager: Any, n_envs: int, eval_env: bool = False, no_log: bool
         vec_env_cls=SubprocVecEnv if manager.vec_env_class is SubprocVecEnv else None,
         monitor_kwargs=manager.monitor_kwargs,
     )
-    if unwrap_vec_wrapper(env, EpisodeMonitor) is None:  # EvalCallback wants the same layers on both envs.
-        env = EpisodeMonitor(env)
     env = manager._maybe_normalize(manager.vec_env_wrapper(env) if manager.vec_env_wrapper else env, eval_env)
     return VecFrameStack(env, manager.frame_stack) if manager.frame_stack else env
 

@@ -213,3 +213,44 @@ def test_evaluation_has_its_own_episodes_and_repeats_them():
 def test_evaluation_refuses_an_env_with_no_monitor():
     with pytest.raises(ValueError, match="VecMonitor"):
         evaluate(Idle(), DummyVecEnv([Counter]), 1, max_episode_steps=20)
+
+
+class Doors(gym.Env):
+    """One of three doors is shut at each step, and trying it is an error."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(3)
+
+    def __init__(self, by_method: bool = False):
+        if by_method:
+            self.action_masks = lambda: np.arange(3) != self.shut
+
+    def show(self):
+        self.shut = self.np_random.integers(3)
+        return np.zeros(1, np.float32), {} if hasattr(self, "action_masks") else {
+            "action_mask": np.arange(3) != self.shut
+        }
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.show()
+
+    def step(self, action):
+        assert action != self.shut
+        observation, info = self.show()
+        return observation, 1.0, False, False, info
+
+
+gym.register("Doors-v0", Doors, max_episode_steps=4, disable_env_checker=True)
+
+
+@pytest.mark.parametrize("by_method", [True, False])
+@pytest.mark.parametrize("algo", ["cem", "reinforce", "ppo_mask"])
+def test_no_command_plays_a_forbidden_move(cli, algo, by_method):
+    if algo == "ppo_mask":
+        pytest.importorskip("sb3_contrib")
+    small = "n_steps:16 batch_size:32 n_epochs:1" * (algo == "ppo_mask")
+    cli(
+        f"train --algo {algo} --env Doors-v0 -n 64 --eval-freq 32 --env-kwargs by_method:{by_method} -params n_envs:2 {small}"
+    )
+    assert "Score: 4.00 over 10" in cli("evaluate --episodes 10").out
+    assert "Episode 10: score 4.00" in cli("enjoy --no-render --episodes 10").out

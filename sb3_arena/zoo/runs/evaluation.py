@@ -1,5 +1,6 @@
 """Scoring a model on whole episodes, in all envs at once and without favouring short ones."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count, check_finite
+from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.monitor import EpisodeMonitor, has_monitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.statistics import margin_of_error
@@ -103,10 +105,14 @@ def play(model: BaseAlgorithm, env: VecEnv, deterministic: bool) -> Iterator[Non
     if env.env_is_wrapped(EpisodicLifeEnv)[0]:  # Its reset would carry on the game that an earlier call left.
         env.env_method("set_wrapper_attr", "was_real_done", True)
     observations: Any = env.reset()
-    state, dones = None, np.ones(env.num_envs, bool)
+    state, dones, infos = None, np.ones(env.num_envs, bool), None
+    obeys_masks = "action_masks" in inspect.signature(getattr(model.policy, "predict", model.predict)).parameters
+    reader = MaskReader(env) if obeys_masks else None
     while True:
-        actions, state = model.predict(observations, state, dones, deterministic)
-        observations, _, dones, _ = env.step(actions)
+        masks = reader.read(observations, infos, dones) if reader else None
+        options: dict[str, Any] = {} if masks is None else {"action_masks": masks}
+        actions, state = model.predict(observations, state, dones, deterministic, **options)
+        observations, _, dones, infos = env.step(actions)
         yield
 
 

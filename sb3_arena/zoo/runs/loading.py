@@ -16,7 +16,7 @@ from sb3_arena.common.errors import explained
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.zoo.configs.config import Config
 from sb3_arena.zoo.runs.agent_file import read_state
-from sb3_arena.zoo.runs.normalization import Statistics, statistics_of
+from sb3_arena.zoo.runs.normalization import Statistics, standardize_observations, statistics_of
 
 _Load = Callable[..., BaseAlgorithm]
 _NO_REPLAY = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}, "optimize_memory_usage": False}
@@ -36,17 +36,19 @@ def load_model(
     statistics = state["statistics"] if state else _zoo_statistics(config, path, may_unpickle=not is_ours)
     load = partial(config.algorithm.load, path, env, device, force_reset=force_reset, **changes)
     with explained(f"Cannot load {path} as {config.algo} with this env and config", KeyError, RuntimeError):
-        return (_load_ours(config, load) if is_ours else _load_sb3s(load, env, seed)), statistics
+        return (_load_ours(config, load, statistics) if is_ours else _load_sb3s(load, env, seed)), statistics
 
 
-def _load_ours(config: Config, load: _Load) -> BaseAlgorithm:
+def _load_ours(config: Config, load: _Load, statistics: Statistics) -> BaseAlgorithm:
+    # The config's wrappers will standardise the observations, so the model must not do it again.
+    replacements: dict[str, Any] = {"wrapper_statistics": None} if standardize_observations(statistics) else {}
     try:
-        return load()
+        return load(custom_objects=replacements)
     except NeedsPickleError:  # The config names the user's classes, so nothing has to be unpickled.
         classes = {key: value for key, value in config.arguments.items() if key.endswith(("_class", "_kwargs"))}
         if isinstance(config.policy, type):
             classes["policy_class"] = config.policy
-        return load(custom_objects=classes)
+        return load(custom_objects={**classes, **replacements})
 
 
 def _load_sb3s(load: _Load, env: VecEnv | None, seed: int) -> BaseAlgorithm:

@@ -69,6 +69,10 @@ def _running(wrappers: list[VecNormalize]) -> Iterator[tuple[str, Any]]:
             yield f"{prefix}observations/{key}", running
 
 
+def standardize_observations(statistics: Statistics) -> bool:
+    return any(name == "obs_rms" or "observations/" in name for name in statistics)
+
+
 def statistics_of(wrappers: list[VecNormalize]) -> Statistics:
     """A copy of the statistics of these wrappers, given from the outside in."""
     return {name: deepcopy(vars(running)) for name, running in _running(wrappers)}

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStac
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_finite
 from sb3_arena.common.errors import explained
-from sb3_arena.common.monitor import VecOuterEnds, monitored
+from sb3_arena.common.monitor import VecOuterEnds
 from sb3_arena.common.vec_wrapper import TransparentWrapper
 from sb3_arena.envs.make import make_vec_env
 from sb3_arena.zoo.configs.config import Config
@@ -47,7 +47,6 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
         )
         if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
             raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
-        env = monitored(env)
         if training and not issubclass(config.algorithm, ArenaAlgorithm):
             env = _FiniteCheck(env)
         return config.algorithm._wrap_env(_wrapped(env, _vec_wrappers(config)))
