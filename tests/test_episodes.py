@@ -249,8 +249,7 @@ def test_no_command_plays_a_forbidden_move(cli, algo, by_method):
     if algo == "ppo_mask":
         pytest.importorskip("sb3_contrib")
     small = "n_steps:16 batch_size:32 n_epochs:1" * (algo == "ppo_mask")
-    cli(
-        f"train --algo {algo} --env Doors-v0 -n 64 --eval-freq 32 --env-kwargs by_method:{by_method} -params n_envs:2 {small}"
-    )
+    command = f"train --algo {algo} --env Doors-v0 -n 64 --eval-freq 32 --env-kwargs by_method:{by_method}"
+    cli(f"{command} -params n_envs:2 {small}")
     assert "Score: 4.00 over 10" in cli("evaluate --episodes 10").out
     assert "Episode 10: score 4.00" in cli("enjoy --no-render --episodes 10").out
