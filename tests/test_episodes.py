@@ -138,7 +138,7 @@ def test_the_interval_is_students():
 
 
 @pytest.mark.parametrize(
-    ("std", "max_steps", "least", "most"), [(0, 1e6, 20, 20), (20, 1e6, 300, 500), (20, 1000, 100, 100), (20, 1, 5, 5)]
+    ("std", "max_steps", "least", "most"), [(0, 1e6, 100, 100), (20, 1e6, 300, 500), (20, 1000, 100, 100), (20, 1, 5, 5)]
 )
 def test_an_evaluation_plays_what_the_noise_needs_and_the_steps_allow(std, max_steps, least, most):
     def play(count, seed):
@@ -148,10 +148,10 @@ def test_an_evaluation_plays_what_the_noise_needs_and_the_steps_allow(std, max_s
 
 
 def test_a_noisy_env_gets_many_episodes_and_a_seed_repeats_them():
-    with Experiment(Config("cem", "FrozenLake-v1", {"env_kwargs": {"desc": ["HSG"]}}), seed=0) as experiment:
+    with Experiment(Config("cem", "Blackjack-v1"), seed=0) as experiment:
         experiment.build()
         first, again = experiment.final_evaluation(), experiment.final_evaluation()
-    assert len(first.scores) > 100 and first.lengths.sum() < 1300
+    assert len(first.scores) > 300 and first.lengths.sum() < 1300
     assert first.scores.tolist() == again.scores.tolist()
 
 

@@ -26,8 +26,8 @@ from sb3_arena.zoo.runs.options import MAX_EPISODES
 MAX_EPISODE_STEPS = 30_000
 #: An evaluation has played enough once its 95% interval reaches no further than this share of its mean.
 PRECISION = 0.02
-#: Fewer episodes than this can all come out alike by luck.
-_EPISODES_TO_JUDGE_NOISE = 20
+#: Fewer episodes than this can all miss a rare outcome, and so hide the noise.
+_EPISODES_TO_JUDGE_NOISE = 100
 
 
 @dataclass(frozen=True)

@@ -198,8 +198,8 @@ class Experiment:
             return self.evaluate(n_episodes, seed)
         batch = self.evaluation_batch()
         env, deterministic = self.evaluation_env(batch), plays_deterministically(self.config.env_id)
-        # A batched simulator steps all these envs for about the price of two.
-        max_steps *= max(env.num_envs / 2, 1) if _has_cheap_slots(env) else 1
+        # A step of a batched simulator costs about the same with any number of envs.
+        max_steps *= max(env.num_envs / self.config.n_envs, 1) if _has_cheap_slots(env) else 1
         return evaluate_until_precise(
             lambda count, seed: evaluate(self.model, env, count, deterministic, seed), batch, max_steps, seed
         )

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import get_latest_run_id
 
 from sb3_arena.common.checks import check_choice
@@ -201,7 +201,7 @@ def _first_model(experiment: Experiment, options: Options) -> BaseAlgorithm:
             with exported.open("rb") as file:
                 model.load_replay_buffer(file)
         # SB3's buffers are laid out by env, so one fits only as many envs as filled it.
-        if isinstance(model, OffPolicyAlgorithm) and model.replay_buffer.n_envs != model.n_envs:
+        if isinstance(model.replay_buffer, BaseBuffer) and model.replay_buffer.n_envs != model.n_envs:
             model.replay_buffer = empty
     return model
 
