@@ -2,9 +2,9 @@ from .cem import CEM as CEM
 from .common.symmetry import Symmetry as Symmetry
 from .envs.make import make_vec_env as make_vec_env
 from .maddpg import MADDPG as MADDPG
-from .maddpg import FlippedReplayBuffer as FlippedReplayBuffer
-from .maddpg import check_symmetry as check_symmetry
 from .reinforce import REINFORCE as REINFORCE
 from .reinforce import PongPolicy as PongPolicy
+from .symmetry import FlippedReplayBuffer as FlippedReplayBuffer
+from .symmetry import check_symmetry as check_symmetry
 
 __version__: str

@@ -1,5 +1,7 @@
 """Symmetries, their checker, and flipped replay for SB3's algorithms."""
 
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from stable_baselines3 import DDPG, SAC, TD3
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_arena import FlippedReplayBuffer, Symmetry, check_symmetry, make_vec_env
-from sb3_arena.maddpg.replay import flip_at_random
+from sb3_arena.symmetry import flip_at_random
 
 TENNIS = "sb3_arena/Tennis-v0"
 PENDULUM = {"observation_signs": [1, -1, -1], "action_signs": [-1]}
@@ -128,3 +130,8 @@ def test_stock_algorithms_sample_raw_mirror_images_and_then_normalise(algorithm,
     mirrored = found(mirror.flip_observations(before), mirror.flip_actions(actions), mirror.flip_observations(after))
     assert (found(before, actions, after) != mirrored).all()
     assert mirrored.mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_pickles_of_format_1_find_their_classes():
+    assert pickle.loads(b"csb3_arena.maddpg.flipped_buffer\nFlippedReplayBuffer\n.") is FlippedReplayBuffer
+    assert pickle.loads(b"csb3_arena.common.symmetry\nSymmetry\n.") is Symmetry

@@ -1,14 +1,22 @@
-# MADDPG's defaults were tuned on Tennis. For an env in which episodes are slow, see maddpg_few_episodes.yml.
-sb3_arena/Tennis-v0:
-  policy: MlpPolicy
-  n_timesteps: 160000
+# The class's own defaults. For Tennis where episodes are slow, see maddpg_few_episodes.yml.
+default:
+  n_timesteps: 200000
+  n_envs: 1
+
+sb3_arena/Tennis-v0: &tennis
+  n_timesteps: 100000
   n_envs: 4
-  learning_rate: lin_2e-3
-  final_noise_std: 0.33  # Keeps faults and fresh serves coming once the rallies are long.
+  learning_starts: 500
+  updates_per_step: 0.125
+  opening_updates: 25
+  opening_share: 0.25
+  noise_std: 0.6
+  final_noise_std: 0.18
+  noise_half_life: 2000
 
 # The Udacity build, as in: --env unity:Tennis_Linux/Tennis.x86_64. Here n_envs counts players.
 unity:Tennis:
-  policy: MlpPolicy
+  <<: *tennis
   n_timesteps: 50000
   n_envs: 1
   team_reward: true
@@ -19,19 +27,14 @@ unity:Tennis:
     no_graphics: true
 
 Pendulum-v1:
-  policy: MlpPolicy
   n_timesteps: 10000
   n_envs: 4
   updates_per_step: 0.5
   symmetry:
     observation_signs: [1, -1, -1]
     action_signs: [-1]
-  policy_kwargs:
-    net_arch: [64, 64]
-    action_layer: 0
 
 pettingzoo:mpe2.simple_spread_v4:
-  policy: MlpPolicy
   n_timesteps: 30000
   n_envs: 4
   env_kwargs:
@@ -42,7 +45,7 @@ pettingzoo:mpe2.simple_spread_v4:
   gamma: 0.9
   learning_starts: 1000
   updates_per_step: 0.5
-  opening_updates: 0
+  n_steps: 3
   noise_half_life: 5000
   # An observation is seven (x, y) pairs (velocity, position, three landmarks, two other agents) and four unused
   # values. An action is: stay, left, right, down, up.
@@ -56,4 +59,4 @@ pettingzoo:mpe2.simple_spread_v4:
     - observations: [0, 1, 2, 3, 6, 7, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17]  # One landmark for another
     - observations: [0, 1, 2, 3, 4, 5, 8, 9, 6, 7, 10, 11, 12, 13, 14, 15, 16, 17]
   policy_kwargs:
-    action_layer: 0
+    net_arch: [128, 128]

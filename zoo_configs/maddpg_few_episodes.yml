@@ -1,7 +1,6 @@
 # Tennis in few episodes, for when the env is slower than the updates: sb3-arena train ... -conf maddpg_few_episodes
 # A local critic has half the inputs and learns from both agents' views of each step, so flipping would add nothing.
 sb3_arena/Tennis-v0: &tennis
-  policy: MlpPolicy
   n_timesteps: 30000
   n_envs: 1
   critic: local
@@ -16,6 +15,18 @@ sb3_arena/Tennis-v0: &tennis
   critic_learning_rate: 2.0e-3
   tau: 0.1
   reward_scale: 20
+  gamma: 0.98
+  n_steps: 3
+  opening_share: 0.5
+  noise_std: 0.6
+  final_noise_std: 0.18
+  noise_half_life: 1000
+  target_policy_noise: 0
+  policy_kwargs:
+    net_arch: [128, 128]
+    action_layer: 1
+    n_critics: 1
+    layer_norm: false
 
 unity:Tennis:
   <<: *tennis

@@ -6,6 +6,7 @@ the env's own score on the last. The env has an attribute `n_agents`. It may als
 `cooperative = True` that its agents are one team.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,30 +18,42 @@ from sb3_arena.common.checks import check_finite
 from sb3_arena.common.symmetry import Symmetry, as_symmetries
 
 
-def joint_shapes(observation_space: spaces.Space, action_space: spaces.Space) -> tuple[int, int, int]:
-    """The number of agents, and the size of each one's observation and action. Flat spaces are one agent's."""
-    shapes = []
-    for name, space in ("observations", observation_space), ("actions", action_space):
-        if not isinstance(space, spaces.Box) or len(space.shape) not in (1, 2):
-            raise ValueError(
-                f"Continuous {name} are needed: a Box of shape (agents, values), or (values,) for one agent, "
-                f"not {space}."
-            )
-        shapes.append((1, *space.shape)[-2:])
-    (n_agents, observation_size), (n_acting, action_size) = shapes
-    if n_agents != n_acting:
+def agent_observation_space(observation_space: spaces.Space, action_space: spaces.Space) -> spaces.Box:
+    """What one agent sees. Flat actions are one agent's, and it sees the whole observation."""
+    if not isinstance(action_space, spaces.Box) or len(action_space.shape) not in (1, 2):
         raise ValueError(
-            f"Observations of shape {observation_space.shape} and actions of shape {action_space.shape} disagree "
+            "Continuous actions are needed: a Box of shape (agents, values), or (values,) for one agent, "
+            f"not {action_space}."
+        )
+    if not isinstance(observation_space, spaces.Box):
+        raise ValueError(
+            f"Observations must be a Box, not {observation_space}. "
+            "gymnasium.wrappers.FlattenObservation converts most others."
+        )
+    n_agents, shape = (1, *action_space.shape)[-2], observation_space.shape
+    if n_agents == 1:
+        return observation_space
+    if len(shape) < 2 or shape[0] != n_agents:
+        raise ValueError(
+            f"Observations of shape {shape} and actions of shape {action_space.shape} disagree "
             "on the number of agents. Give each the shape (agents, values)."
         )
-    if not action_space.is_bounded():  # type: ignore[attr-defined]
-        raise ValueError(f"Actions need finite bounds, not {action_space}. Give the env's action space some.")
+    low, high = observation_space.low.min(0), observation_space.high.max(0)
+    return spaces.Box(low, high, dtype=observation_space.dtype.type)  # type: ignore[union-attr]
+
+
+def joint_shapes(observation_space: spaces.Space, action_space: spaces.Space) -> tuple[int, int, int]:
+    """The number of agents, and the size of each one's observation and action."""
+    observation_size = math.prod(agent_observation_space(observation_space, action_space).shape)
+    n_agents, action_size = (1, *action_space.shape)[-2:]  # type: ignore[misc]
     return n_agents, observation_size, action_size
 
 
 def agent_rewards(rewards: np.ndarray, infos: Sequence[dict[str, Any]], n_agents: int) -> np.ndarray:
     """Each agent's reward, (slots, agents). Where the env gives only one reward, the agents share it equally."""
-    if n_agents == 1 or "agent_rewards" not in infos[0]:
+    if n_agents == 1:
+        return np.asarray(rewards, np.float32)[:, None]
+    if "agent_rewards" not in infos[0]:
         return np.repeat(np.asarray(rewards, np.float32)[:, None] / n_agents, n_agents, axis=1)
     shares = np.array([info["agent_rewards"] for info in infos], np.float32)
     if shares.shape[1:] != (n_agents,):

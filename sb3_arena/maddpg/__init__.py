@@ -1,8 +1,7 @@
-"""DDPG for several agents, with flipped replay."""
+"""DDPG for one agent or several."""
 
-from sb3_arena.maddpg.flipped_buffer import FlippedReplayBuffer
+from sb3_arena.maddpg.actor_critic import Actor, Critic
 from sb3_arena.maddpg.maddpg import MADDPG
-from sb3_arena.maddpg.policies import MlpPolicy
-from sb3_arena.maddpg.symmetry_check import check_symmetry
+from sb3_arena.maddpg.policies import CnnPolicy, MlpPolicy
 
-__all__ = ["MADDPG", "FlippedReplayBuffer", "MlpPolicy", "check_symmetry"]
+__all__ = ["MADDPG", "Actor", "CnnPolicy", "Critic", "MlpPolicy"]

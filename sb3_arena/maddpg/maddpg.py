@@ -1,53 +1,55 @@
 """Multi-agent DDPG: agents act on what they see alone, and learn from critics that see everything."""
 
 import math
-import os
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
-from sb3_arena.common.archive import Source, read_archive, write_archive
-from sb3_arena.common.checks import check_choice, check_count, check_finite, check_flag, check_number
-from sb3_arena.common.files import atomic_write
-from sb3_arena.common.monitor import EpisodeMonitor
+from sb3_arena.common.archive import Source
+from sb3_arena.common.checks import check_array_size, check_choice, check_count, check_finite, check_flag, check_number
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
-from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
 from sb3_arena.envs.make import resolve_env
-from sb3_arena.maddpg.gradients import actor_gradient, bellman_targets, critic_gradient
-from sb3_arena.maddpg.networks import Adam, Array
+from sb3_arena.maddpg import losses
+from sb3_arena.maddpg.actor_critic import CriticKind
+from sb3_arena.maddpg.migration import upgrade_format_1
 from sb3_arena.maddpg.noise import PERSISTENCE, decayed, next_noise
-from sb3_arena.maddpg.policies import MlpPolicy
-from sb3_arena.maddpg.replay import JointReplay, flip_at_random
+from sb3_arena.maddpg.policies import CnnPolicy, MlpPolicy
+from sb3_arena.maddpg.replay import Batch, JointReplay
+from sb3_arena.networks.adam import make_optimizer
+from sb3_arena.networks.layers import in_numpy
+from sb3_arena.networks.weights import Weights
+from sb3_arena.symmetry import flip_at_random
 
-PENALTY_HALF_LIFE = 700
-OPENING_STEPS = 70
-_REPLAY_KIND = "MADDPG replay buffer"
 
+class MADDPG(ArenaAlgorithm):
+    """DDPG for any number of agents. A step is a transition of a whole match, however many parallel envs play.
 
-class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
-    """DDPG for any number of agents. Steps are transitions of a whole match, however many slots gather them.
+    Lowe et al. (2017), "Multi-Agent Actor-Critic for Mixed Cooperative-Competitive Environments",
+    https://arxiv.org/abs/1706.02275. Twin critics, target smoothing and delayed actor updates are from TD3:
+    Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477.
 
-    :param policy: "MlpPolicy" or a subclass of it.
-    :param env: an id, a Gymnasium env or a VecEnv with spaces of (agents, values). Flat spaces are one agent's.
-    :param learning_rate: the actors', and the critics' unless `critic_learning_rate` is given.
+    :param policy: "MlpPolicy", "CnnPolicy", or a subclass of either.
+    :param env: an id or an env, with spaces of (agents, values). Flat actions are one agent's.
+    :param learning_rate: the actors', and the critics' unless they have their own. A number or a schedule.
+    :param critic_learning_rate: the critics'.
+    :param buffer_size: how many transitions replay holds.
     :param learning_starts: how many steps of uniformly random play come first.
+    :param batch_size: transitions in each update.
     :param tau: the share of the way that target networks move after each update.
+    :param gamma: the discount.
     :param n_steps: how many rewards a target sums before it trusts the critic.
     :param updates_per_step: updates for each transition gathered: 0.125 is one for every eight.
     :param opening_updates: each of an episode's first so many steps earns one more update. Agents that still fail
         early thus learn more from each step, and agents that have long episodes spend little time on updates.
-    :param opening_share: the share of each batch drawn from the first 70 steps of episodes. Once episodes are long,
-        their openings would be too rare in replay to be remembered.
+    :param opening_share: the share of each batch drawn from the openings of episodes, which long episodes crowd out.
     :param policy_delay: critic updates for each actor update.
     :param symmetry: mirror images to learn from: the env's own ("auto"), one or several given here, or None.
     :param shared_actor: one actor for all agents. "auto" shares if the env declares a symmetry that swaps agents.
@@ -56,16 +58,32 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
     :param team_reward: all agents raise the sum of their rewards. "auto" does so if the env says it is `cooperative`.
     :param reward_scale: multiplies rewards for the critics. "auto" makes the largest seen so far 1 in size.
     :param saturation_penalty: the first weight of the actors' squared outputs before tanh in their loss. It keeps
-        them from running to the bounds after an untrained critic, and soon fades to `final_saturation_penalty`.
-    :param noise_std: the first deviation of the noise, on actions in [-1, 1]; or a schedule, which is used as it is.
-    :param noise_half_life: the steps in which the deviation goes half way to `final_noise_std`. None keeps it fixed.
+        them from running to the bounds after an untrained critic.
+    :param final_saturation_penalty: the weight that it fades to.
+    :param noise_type: "normal" is drawn afresh on each step. In "ornstein-uhlenbeck", 85% carries over.
+    :param noise_std: the first standard deviation of the noise, where the bounds of actions are -1 and 1; or a
+        schedule, which is used as it is.
+    :param final_noise_std: the standard deviation that it fades to.
+    :param noise_half_life: the steps in which it goes half way there. None keeps it fixed.
+    :param policy_kwargs: further arguments of the policy.
+    :param stats_window_size: how many episodes the logged means cover.
+    :param tensorboard_log: a folder for TensorBoard's files.
+    :param verbose: 1 prints the logs.
+    :param seed: of the networks, the noise, replay and the env.
+    :param device: "auto" is the CPU, which is quicker than a GPU at the default sizes.
+    :param opening_steps: how many of an episode's steps are its opening, for `opening_share`.
+    :param saturation_half_life: the steps in which the saturation penalty goes half way to its final weight.
+    :param target_policy_noise: the standard deviation of the noise on the target actors' actions.
+    :param target_noise_clip: the bound of that noise.
+    :param averaging_updates: `predict` plays the actors' weights averaged over about this many of their updates,
+        which is far steadier than their latest. None plays the latest.
     """
 
     kind = "MADDPG"
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MlpPolicy}
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy}
     state_names = ("n_transitions", "largest_reward", "noise", "episode_steps")
     policy: MlpPolicy
-    replay_buffer: JointReplay | None  # type: ignore[assignment]
+    _upgrade_format_1 = staticmethod(upgrade_format_1)
 
     def __init__(
         self,
@@ -74,44 +92,43 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         learning_rate: float | Schedule = 2e-3,
         critic_learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 300,
-        batch_size: int = 96,
-        tau: float = 0.07,
-        gamma: float = 0.98,
-        n_steps: int = 3,
-        updates_per_step: float = 0.125,
-        opening_updates: int = 25,
-        opening_share: float = 0.5,
+        learning_starts: int = 1000,
+        batch_size: int = 128,
+        tau: float = 0.03,
+        gamma: float = 0.99,
+        n_steps: int = 5,
+        updates_per_step: float = 0.25,
+        opening_updates: int = 0,
+        opening_share: float = 0.0,
         policy_delay: int = 2,
         symmetry: Symmetries | Literal["auto"] | None = "auto",
         shared_actor: bool | Literal["auto"] = "auto",
-        critic: Literal["central", "per_agent", "local"] = "central",
+        critic: CriticKind = "central",
         team_reward: bool | Literal["auto"] = "auto",
         reward_scale: float | Literal["auto"] = "auto",
         saturation_penalty: float = 0.1,
         final_saturation_penalty: float = 5e-4,
         noise_type: Literal["normal", "ornstein-uhlenbeck"] = "normal",
-        noise_std: float | Schedule = 0.6,
-        final_noise_std: float = 0.18,
-        noise_half_life: float | None = 1000,
+        noise_std: float | Schedule = 0.5,
+        final_noise_std: float = 0.15,
+        noise_half_life: float | None = 10_000,
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
+        opening_steps: int = 70,
+        saturation_half_life: float = 700,
+        target_policy_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        averaging_updates: int | None = 500,
         _init_setup_model: bool = True,
     ) -> None:
         super().__init__(
             policy,
             self._resolve_env(env),
             learning_rate,
-            buffer_size,
-            learning_starts,
-            batch_size,
-            tau,
-            gamma,
-            n_steps=n_steps,
             policy_kwargs=policy_kwargs,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
@@ -119,12 +136,18 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             seed=seed,
             device=device,
             support_multi_env=True,
-            sde_support=False,
         )
         self.critic_learning_rate = critic_learning_rate
+        self.buffer_size = buffer_size
+        self.learning_starts = learning_starts
+        self.batch_size = batch_size
+        self.tau = tau
+        self.gamma = gamma
+        self.n_steps = n_steps
         self.updates_per_step = updates_per_step
         self.opening_updates = opening_updates
         self.opening_share = opening_share
+        self.opening_steps = opening_steps
         self.policy_delay = policy_delay
         self.symmetry = symmetry
         self.shared_actor = shared_actor
@@ -133,10 +156,15 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         self.reward_scale = reward_scale
         self.saturation_penalty = saturation_penalty
         self.final_saturation_penalty = final_saturation_penalty
+        self.saturation_half_life = saturation_half_life
         self.noise_type = noise_type
         self.noise_std = noise_std
         self.final_noise_std = final_noise_std
         self.noise_half_life = noise_half_life
+        self.target_policy_noise = target_policy_noise
+        self.target_noise_clip = target_noise_clip
+        self.averaging_updates = averaging_updates
+        self.replay_buffer: JointReplay | None = None
         #: What "auto" means for the networks. The first env decides, and a saved model remembers.
         self.automatic = {"shared_actor": False, "team_reward": False}
         if self.env is not None:
@@ -145,91 +173,25 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         if _init_setup_model:
             self._setup_model()
 
-    def _check_settings(self) -> None:
-        for name in "buffer_size", "batch_size", "n_steps", "policy_delay":
-            check_count(name, getattr(self, name))
-        for name in "learning_starts", "opening_updates":
-            check_count(name, getattr(self, name), least=0)
-        check_number("tau", self.tau, above=0, most=1)
-        for name in "gamma", "opening_share":
-            check_number(name, getattr(self, name), least=0, most=1)
-        check_number("updates_per_step", self.updates_per_step, above=0)
-        for name in "saturation_penalty", "final_saturation_penalty", "final_noise_std":
-            check_number(name, getattr(self, name), least=0)
-        check_choice("critic", self.critic, ["central", "per_agent", "local"])
-        check_choice("noise_type", self.noise_type, PERSISTENCE)
-        for name in "learning_rate", "critic_learning_rate", "noise_std":
-            check_number(name, self._scheduled(name), least=0)
-        for name in self.automatic:
-            if getattr(self, name) != "auto":
-                check_flag(f'{name}, unless "auto",', getattr(self, name))
-        if self.reward_scale != "auto":
-            check_number('reward_scale, unless "auto",', self.reward_scale, above=0)
-        if self.noise_half_life is not None:
-            check_number("noise_half_life", self.noise_half_life, above=0)
-
-    @classmethod
-    def _check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        joint_shapes(observation_space, action_space)
-
-    @classmethod
-    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        venv = super()._wrap_env(env, verbose, monitor_wrapper)
-        # SB3's monitor would report the sum over agents, and not the match's score.
-        needs_monitor = not isinstance(env, VecEnv) and venv.has_attr("n_agents")
-        return EpisodeMonitor(venv) if needs_monitor else venv
-
-    def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
-        # Updates take most of the time, so further slots would only leave more episodes unfinished.
-        return resolve_env(env, batched_slots=4)
-
     def _setup_model(self) -> None:
         self._check_settings()
-        self._setup_lr_schedule()
         self.symmetries = self._find_symmetries()
         self.set_random_seed(self.seed)
         shared_actor, team_reward = (
             self.automatic[name] if getattr(self, name) == "auto" else bool(getattr(self, name))
             for name in ("shared_actor", "team_reward")
         )
-        self.policy = self._make_policy(shared_actor, self.critic, team_reward)
-        self.actor_optimizer = Adam(self.policy.actor.weights)
-        self.critic_optimizer = Adam(self.policy.critic.weights)
+        policy = self._make_policy(shared_actor, self.critic, team_reward, self.averaging_updates is not None)
+        self.policy = policy
+        self.actor_optimizer, self.critic_optimizer = (
+            make_optimizer(policy.optimizer_class, network.parameters(), self.lr_schedule(1), policy.optimizer_kwargs)
+            for network in (policy.actor, policy.critic)
+        )
+        self.weights = {name: Weights(network) for name, network in policy.named_children()}
         # Unlike num_timesteps this is never reset, so that a second call of learn() does not play at random again.
         self.n_transitions = 0
         self.largest_reward = 0.0
         self.noise, self.episode_steps = np.zeros(0, np.float32), np.zeros(0, np.int64)
-
-    def _find_symmetries(self) -> list[Symmetry]:
-        if self.symmetry == "auto":
-            symmetries = [] if self.env is None else declared_symmetries(self.env)
-        else:
-            symmetries = as_symmetries(self.symmetry)
-        for symmetry in symmetries:
-            try:
-                symmetry.check_spaces(self.observation_space, self.action_space)
-            except ValueError as error:
-                if self.symmetry != "auto":
-                    raise
-                remedy = "The env declares it. If a wrapper has changed the spaces, pass another symmetry or None."
-                raise ValueError(f"{error} {remedy}") from None
-        return symmetries
-
-    def _scheduled(self, name: str) -> float:
-        """The present value of a setting that may be a function of the progress remaining."""
-        value = getattr(self, name)
-        value = self.learning_rate if value is None and name == "critic_learning_rate" else value
-        return value(max(self._current_progress_remaining, 0.0)) if callable(value) else value
-
-    def _new_replay_buffer(self) -> JointReplay:
-        try:
-            return JointReplay(self.buffer_size, *joint_shapes(self.observation_space, self.action_space))
-        except MemoryError as error:
-            raise ValueError(f"The replay buffer does not fit in memory ({error}). Lower buffer_size.") from error
-
-    def _restart_episodes(self) -> None:
-        self.episode_steps = np.zeros(self.n_envs, np.int64)
-        self.noise = self.rng.standard_normal((self.n_envs, self.policy.n_agents, self.policy.action_size), np.float32)
 
     def learn(
         self,
@@ -240,27 +202,29 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """Train for `total_timesteps` env steps, logging every `log_interval` episodes."""
-        check_count("buffer_size, to hold a step of each slot,", self.buffer_size, least=self.n_envs)
+        """Play and update in turns.
+
+        :param total_timesteps: how many env steps to play.
+        :param callback: called after each step of the parallel envs.
+        :param log_interval: log after every so many episodes.
+        :param tb_log_name: the run's name in TensorBoard.
+        :param reset_num_timesteps: count steps, and schedules, from 0. Replay, noise and episodes carry on either way.
+        :param progress_bar: show one.
+        """
+        if self.action_noise is not None:
+            raise ValueError("MADDPG takes no action_noise. Set noise_type and noise_std, which fades by itself.")
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
-        env, policy = self.env, self.policy
+        self._prepare_replay()
+        env = self.env
         assert env is not None
-        if self._vec_normalize_env and self._vec_normalize_env.observation_space.shape != env.observation_space.shape:
-            raise ValueError(
-                "A wrapper around VecNormalize changes the observations' shape. "
-                "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itself."
-            )
-        self.symmetries = self._find_symmetries()
-        self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
-        check_finite("the env's observations", self._last_obs)
         callback.on_training_start(locals(), globals())
 
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
             buffer_actions = self._explore()
-            actions = policy.to_env(buffer_actions)
+            actions = self.policy.head.to_action(buffer_actions)
             new_obs, rewards, dones, infos = env.step(actions)
             self._remember(buffer_actions, new_obs, rewards, dones, infos)
             self.num_timesteps += env.num_envs
@@ -278,23 +242,95 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
                 break
         else:
             self._warn_if_untrained("The random warm-up did not end", "or lower learning_starts")
-
         return self._end_learn(callback)
 
-    def current_noise_std(self) -> float:
-        if callable(self.noise_std):
-            return self._scheduled("noise_std")
-        n_steps = max(self.n_transitions - self.learning_starts, 0)
-        return decayed(self.noise_std, self.final_noise_std, self.noise_half_life, n_steps)
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        """Update the critics and, after every `policy_delay` of their updates, the actors.
+
+        :param gradient_steps: how many updates of the critics to make.
+        :param batch_size: transitions in each.
+        """
+        policy, weights = self.policy, self.weights
+        self._update_learning_rates()
+        penalty = self._faded(self.saturation_penalty, self.final_saturation_penalty, self.saturation_half_life)
+        with policy.updating(batch_size * weights["critic"].count):
+            for _ in range(gradient_steps):
+                batch = self._sample(batch_size)
+                observations, actions = self._tensor(batch.observations), self._tensor(batch.actions)
+
+                # Targets need no gradient, so they are worked out in numpy, which is quicker.
+                next_actions = policy.squash(in_numpy(policy.actor_target)(batch.next_observations), np)
+                next_q_values = in_numpy(policy.critic_target)(batch.next_observations, self._smoothed(next_actions))
+                targets = self._tensor(losses.td_targets(batch.rewards, batch.discounts, next_q_values))
+
+                critic_loss = losses.critic_loss(policy.critic(observations, actions), targets)
+                self._descend("critic", critic_loss, self.critic_optimizer)
+                weights["critic_target"].follow(weights["critic"], self.tau)
+
+                self._n_updates += 1
+                if self._n_updates % self.policy_delay == 0:
+                    outputs = policy.actor(observations)
+                    with weights["critic"].frozen():
+                        q_values = policy.critic.through_own_actions(observations, policy.squash(outputs))
+                        actor_loss = losses.actor_loss(q_values, policy.saturation(outputs), penalty)
+                        self._descend("actor", actor_loss, self.actor_optimizer)
+                    weights["actor_target"].follow(weights["actor"], self.tau)
+                    if self.averaging_updates:
+                        weights["actor_average"].follow(weights["actor"], self._averaging_share())
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _descend(self, network: str, loss: th.Tensor, optimizer: th.optim.Optimizer) -> None:
+        if not math.isfinite(value := loss.item()):
+            check_finite(f"the {network}'s loss", value, "Lower learning_rate or reward_scale")
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        self.logger.record_mean(f"train/{network}_loss", value)
+
+    def _tensor(self, array: np.ndarray) -> th.Tensor:
+        return th.from_numpy(array) if self.device.type == "cpu" else th.tensor(array, device=self.device)
+
+    def _smoothed(self, actions: np.ndarray) -> np.ndarray:
+        """With noise on its actions, a target cannot rest on a narrow peak of the critics' error."""
+        if not self.target_policy_noise:
+            return actions
+        noise = self.target_policy_noise * self.rng.standard_normal(actions.shape, np.float32)
+        return self.policy.clip(actions + noise.clip(-self.target_noise_clip, self.target_noise_clip))
+
+    def _averaging_share(self) -> float:
+        """The average reaches back no further than a tenth of the run, so that it keeps up with early progress."""
+        assert self.averaging_updates is not None
+        return 1 / min(self.averaging_updates, 1 + self._n_updates / self.policy_delay / 10)
+
+    def _sample(self, batch_size: int) -> Batch:
+        """A batch as the networks read it. Flipping comes first, since a symmetry holds for raw values only."""
+        if self.replay_buffer is None or self.replay_buffer.size() == 0:
+            raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() first.")
+        batch = self.replay_buffer.sample(batch_size, self.opening_share, self.n_steps, self.gamma, self.rng)
+        before, actions, rewards, after, discounts = batch
+        flip_at_random(self.symmetries, self.rng, [before, after], actions, rewards)
+        scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale
+        if wrapper := self._vec_normalize_env:
+            shape = batch_size, *wrapper.observation_space.shape  # type: ignore[misc]
+            before, after = (np.asarray(wrapper.normalize_obs(each.reshape(shape))) for each in (before, after))
+            rewards = wrapper.normalize_reward(rewards)
+            scale = 1.0 if wrapper.norm_reward and self.reward_scale == "auto" else scale
+        rewards = self._learned_rewards(rewards) * np.float32(scale)
+        return Batch(self.policy.inputs(before), actions, rewards, self.policy.inputs(after), discounts)
+
+    def _learned_rewards(self, rewards: np.ndarray) -> np.ndarray:
+        """(n, agents) -> the same, or (n, 1) for a team."""
+        return rewards.sum(1, keepdims=True) if self.policy.team_reward else rewards
 
     def _explore(self) -> np.ndarray:
-        """Actions (slots, agents, values) in [-1, 1]: random at first, then the actors' own with noise."""
-        actions = self.policy.scaled_actions(self._last_obs, learn=True)  # type: ignore[arg-type]
+        """Actions (envs, agents, values) with bounds of -1 and 1: random at first, then the actors' own with noise."""
+        policy, observations = self.policy, np.asarray(self._last_obs)
+        policy.observe(observations)
         if self.n_transitions < self.learning_starts:
-            return self.rng.uniform(-1, 1, actions.shape).astype(np.float32)
-        fresh = self.rng.standard_normal(actions.shape, np.float32)
+            return self.rng.uniform(-1, 1, self.noise.shape).astype(np.float32)
+        fresh = self.rng.standard_normal(self.noise.shape, np.float32)
         self.noise = next_noise(self.noise, fresh, PERSISTENCE[self.noise_type])
-        return (actions + self.current_noise_std() * self.noise).clip(-1, 1)
+        return policy.clip(policy.act(observations, policy.actor) + self.current_noise_std() * self.noise)
 
     def _remember(self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
         """Store a step as the env gave it, before any VecNormalize."""
@@ -305,17 +341,16 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         rewards = rewards if wrapper is None else wrapper.get_original_reward()
         rewards = agent_rewards(rewards, infos, self.policy.n_agents)
         next_observations, terminated = raw_new_obs.copy(), dones.copy()
-        for slot in dones.nonzero()[0].tolist():
-            if (last := infos[slot].get("terminal_observation")) is not None:
-                next_observations[slot] = last if wrapper is None else wrapper.unnormalize_obs(last)
-                terminated[slot] = not infos[slot].get("TimeLimit.truncated", False)
-                check_finite("the env's observations", raw_new_obs[slot])
+        for env in dones.nonzero()[0].tolist():
+            if (last := infos[env].get("terminal_observation")) is not None:
+                next_observations[env] = last if wrapper is None else wrapper.unnormalize_obs(last)
+                terminated[env] = not infos[env].get("TimeLimit.truncated", False)
+                check_finite("the env's observations", raw_new_obs[env])
         check_finite("the env's observations", next_observations)
-        largest = float(abs(rewards.sum(1) if self.policy.team_reward else rewards).max())
-        if not math.isfinite(largest):
+        if not math.isfinite(largest := float(abs(self._learned_rewards(rewards)).max())):
             check_finite("the env's rewards", largest)
 
-        in_opening = self.episode_steps < OPENING_STEPS
+        in_opening = self.episode_steps < self.opening_steps
         self.replay_buffer.add(observations, actions, rewards, next_observations, terminated, dones, in_opening)
         self.largest_reward = max(self.largest_reward, largest)
         self.n_transitions += len(dones)
@@ -333,6 +368,10 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         before, now = (math.floor(n * self.updates_per_step) for n in (n_past_warm_up - n_earning, n_past_warm_up))
         return now - before + int(np.count_nonzero(self.episode_steps[-n_earning:] <= self.opening_updates))
 
+    def _restart_episodes(self) -> None:
+        self.episode_steps = np.zeros(self.n_envs, np.int64)
+        self.noise = self.rng.standard_normal((self.n_envs, self.policy.n_agents, self.policy.action_size), np.float32)
+
     def _end_episodes(self, dones: np.ndarray, infos: list[dict[str, Any]], log_interval: int | None) -> None:
         self.noise[dones] = self.rng.standard_normal(self.noise[dones].shape, np.float32)
         self.episode_steps[dones] = 0
@@ -342,52 +381,100 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
             self.logger.record("rollout/noise_std", self.current_noise_std())
             self.dump_logs()
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
-        """Make `gradient_steps` updates, each on a new batch."""
-        # The products are numpy's, and torch's threads would only compete with them.
-        with blas_threads(threads_for(batch_size * self.policy.critic.n_weights)), torch_threads(1), th.no_grad():
-            self._update(gradient_steps, batch_size)
+    def _faded(self, first: float, final: float, half_life: float | None) -> float:
+        return decayed(first, final, half_life, max(self.n_transitions - self.learning_starts, 0))
 
-    def _update(self, gradient_steps: int, batch_size: int) -> None:
-        policy = self.policy
-        actor_rate, critic_rate = self._scheduled("learning_rate"), self._scheduled("critic_learning_rate")
-        n_steps = max(self.n_transitions - self.learning_starts, 0)
-        penalty = decayed(self.saturation_penalty, self.final_saturation_penalty, PENALTY_HALF_LIFE, n_steps)
-        for _ in range(gradient_steps):
-            features, actions, rewards, next_features, discounts = self._sample(batch_size)
-            targets = bellman_targets(policy, rewards, discounts, next_features)
-            loss, gradient = critic_gradient(policy, features, actions, targets)
-            if not math.isfinite(loss):
-                check_finite("the critic's loss", loss, "Lower learning_rate or reward_scale")
-            self.critic_optimizer.step(policy.critic.weights, gradient, critic_rate)
-            policy.critic_target.follow(policy.critic, self.tau)
-            self.logger.record_mean("train/critic_loss", loss)
+    def _scheduled(self, setting: float | Schedule) -> float:
+        return setting(max(self._current_progress_remaining, 0.0)) if callable(setting) else setting
 
-            self._n_updates += 1
-            if self._n_updates % self.policy_delay == 0:
-                value, gradient = actor_gradient(policy, features, penalty)
-                self.actor_optimizer.step(policy.actor.weights, gradient, actor_rate)
-                policy.actor_target.follow(policy.actor, self.tau)
-                self.logger.record_mean("train/actor_loss", -value)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+    def current_noise_std(self) -> float:
+        """The standard deviation of the exploration noise at this point of training."""
+        if callable(self.noise_std):
+            return self._scheduled(self.noise_std)
+        return self._faded(self.noise_std, self.final_noise_std, self.noise_half_life)
+
+    def lr_schedule(self, progress_remaining: float) -> float:  # type: ignore[override]
+        """`learning_rate` as a function. To change the rate during training, assign to either."""
+        return self.learning_rate(progress_remaining) if callable(self.learning_rate) else self.learning_rate
+
+    def _update_learning_rates(self) -> None:
+        actor_rate = self._scheduled(self.lr_schedule)
+        critic_rate = actor_rate if self.critic_learning_rate is None else self._scheduled(self.critic_learning_rate)
+        update_learning_rate(self.actor_optimizer, actor_rate)
+        update_learning_rate(self.critic_optimizer, critic_rate)
         self.logger.record("train/learning_rate", actor_rate)
 
-    def _sample(self, batch_size: int) -> tuple[Array, ...]:
-        """A batch as the networks read it. Flipping comes first, since a symmetry holds for raw values only."""
-        if self.replay_buffer is None or self.replay_buffer.size() == 0:
-            raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() first.")
-        batch = self.replay_buffer.sample(batch_size, self.opening_share, self.n_steps, self.gamma, self.rng)
-        observations, actions, rewards, next_observations, discounts = batch
-        flip_at_random(self.symmetries, self.rng, [observations, next_observations], actions, rewards)
-        scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale
-        if wrapper := self._vec_normalize_env:
-            observations = np.asarray(wrapper.normalize_obs(observations))
-            next_observations = np.asarray(wrapper.normalize_obs(next_observations))
-            rewards = wrapper.normalize_reward(rewards)
-            scale = 1.0 if wrapper.norm_reward and self.reward_scale == "auto" else scale
-        features, next_features = self.policy.features(observations), self.policy.features(next_observations)
-        actions, rewards, discounts = map(self.policy.on_device, (actions, rewards * np.float32(scale), discounts))
-        return features, actions, rewards, next_features, discounts
+    def _check_settings(self) -> None:
+        for name in "buffer_size", "batch_size", "n_steps", "policy_delay":
+            check_count(name, getattr(self, name))
+        for name in "learning_starts", "opening_updates", "opening_steps":
+            check_count(name, getattr(self, name), least=0)
+        check_number("tau", self.tau, above=0, most=1)
+        for name in "gamma", "opening_share":
+            check_number(name, getattr(self, name), least=0, most=1)
+        check_number("updates_per_step", self.updates_per_step, above=0, most=10_000)
+        check_number("saturation_half_life", self.saturation_half_life, above=0)
+        for name in "saturation_penalty", "final_saturation_penalty", "final_noise_std":
+            check_number(name, getattr(self, name), least=0)
+        for name in "target_policy_noise", "target_noise_clip":
+            check_number(name, getattr(self, name), least=0)
+        for name in "learning_rate", "noise_std":
+            check_number(name, self._scheduled(getattr(self, name)), least=0)
+        check_choice("critic", self.critic, ["central", "per_agent", "local"])
+        check_choice("noise_type", self.noise_type, PERSISTENCE)
+        for name in self.automatic:
+            if getattr(self, name) != "auto":
+                check_flag(f'{name}, unless "auto",', getattr(self, name))
+        if self.reward_scale != "auto":
+            check_number('reward_scale, unless "auto",', self.reward_scale, above=0)
+        if self.critic_learning_rate is not None:
+            check_number("critic_learning_rate", self._scheduled(self.critic_learning_rate), least=0)
+        if self.noise_half_life is not None:
+            check_number("noise_half_life", self.noise_half_life, above=0)
+        if self.averaging_updates is not None:
+            check_count("averaging_updates", self.averaging_updates)
+        check_array_size(
+            "batch_size x an observation's values", self.batch_size, spaces.flatdim(self.observation_space)
+        )
+
+    @classmethod
+    def _check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        joint_shapes(observation_space, action_space)
+
+    def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
+        # Updates take most of the time, so further parallel envs would only leave more episodes unfinished.
+        return resolve_env(env, batched_slots=4)
+
+    def _find_symmetries(self) -> list[Symmetry]:
+        if self.symmetry == "auto":
+            symmetries = [] if self.env is None else declared_symmetries(self.env)
+        else:
+            symmetries = as_symmetries(self.symmetry)
+        for symmetry in symmetries:
+            try:
+                symmetry.check_spaces(self.observation_space, self.action_space)
+            except ValueError as error:
+                if self.symmetry != "auto":
+                    raise
+                remedy = "The env declares it. If a wrapper has changed the spaces, pass another symmetry or None."
+                raise ValueError(f"{error} {remedy}") from None
+        return symmetries
+
+    def _prepare_replay(self) -> None:
+        check_count("buffer_size, to hold a step of each env,", self.buffer_size, least=self.n_envs)
+        wrapper = self._vec_normalize_env
+        if wrapper and wrapper.observation_space.shape != self.observation_space.shape:
+            raise ValueError(
+                "A wrapper around VecNormalize changes the observations' shape. "
+                "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itself."
+            )
+        check_finite("the env's observations", self._last_obs)
+        self.symmetries = self._find_symmetries()
+        self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
+
+    def _new_replay_buffer(self) -> JointReplay:
+        dtype = np.uint8 if self.policy.reads_images else np.float32
+        return JointReplay(self.buffer_size, *joint_shapes(self.observation_space, self.action_space), dtype)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor_optimizer", "critic_optimizer"], []
@@ -396,16 +483,20 @@ class MADDPG(ArenaAlgorithm, OffPolicyAlgorithm):
         super().save(path, exclude, ["automatic", *(include or ())])
 
     def save_replay_buffer(self, path: Source) -> None:
-        """Write the stored transitions to `path`, as named. The old file stays whole until the new one is."""
-        with atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
-            write_archive(file, _REPLAY_KIND, (self.replay_buffer or self._new_replay_buffer()).state_dict())
+        """Write the stored transitions. The old file stays whole until the new one is.
+
+        :param path: used as it is, with no suffix added.
+        """
+        (self.replay_buffer or self._new_replay_buffer()).save(path)
 
     def load_replay_buffer(self, path: Source, truncate_last_traj: bool = True) -> None:
-        """Read what `save_replay_buffer` wrote. An unfinished episode is carried on only if the env continues it."""
-        with open(path, "rb") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
-            state = read_archive(file, _REPLAY_KIND)[0]
+        """Read what `save_replay_buffer` wrote.
+
+        :param path: its file.
+        :param truncate_last_traj: SB3's tools pass it. Either way, an episode carries on only if the env continues it.
+        """
         replay_buffer = self._new_replay_buffer()
-        replay_buffer.load_state_dict(state)
+        replay_buffer.load(path)
         self.replay_buffer = replay_buffer
-        rewards = state["rewards"].sum(1) if self.policy.team_reward else state["rewards"]
+        rewards = self._learned_rewards(replay_buffer.rewards[: replay_buffer.size()])
         self.largest_reward = max(self.largest_reward, float(abs(rewards).max(initial=0)))

@@ -1,34 +1,70 @@
-"""The agents' actors, their critics, and a slowly following copy of each."""
+"""The agents' actors and critics, their slowly following copies, and the way from observations to the env's actions."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_arena.common.checks import check_choice, check_count, check_finite, check_flag
+from sb3_arena.common.checks import check_count, check_finite, check_flag
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import as_batch
-from sb3_arena.common.multi_agent import joint_shapes
+from sb3_arena.common.heads import UNBOUNDED_FROM, Gaussian, action_scale
+from sb3_arena.common.multi_agent import agent_observation_space, joint_shapes
 from sb3_arena.common.normalizer import Normalizer
-from sb3_arena.maddpg.networks import Array, Network, library
-from sb3_arena.networks.layers import in_pieces
+from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
+from sb3_arena.maddpg.actor_critic import Actor, Critic, CriticKind
+from sb3_arena.networks.layers import has_hooks, in_numpy, in_pieces
+from sb3_arena.networks.mlp import Mlp, NetArch, StackedLinear, hidden_sizes
 from sb3_arena.networks.policies import ArenaPolicy
+
+_SAME_IN_ANY_MODE = {
+    Actor,
+    Critic,
+    Normalizer,
+    Mlp,
+    StackedLinear,
+    nn.Linear,
+    nn.LayerNorm,
+    nn.ModuleList,
+    nn.ReLU,
+    nn.Tanh,
+}
 
 
 @saved_as("maddpg.MlpPolicy")
 class MlpPolicy(ArenaPolicy):
     """An actor reads its own agent's observation alone. A critic, unless local, reads all observations and actions.
 
-    `MADDPG` supplies the first five arguments, and `policy_kwargs` the rest.
+    `MADDPG` supplies the first six arguments, and `policy_kwargs` the rest. To change a network, override `make_actor`
+    or `make_critic`: what the new module computes is trained, played and exported.
 
+    :param observation_space: a Box of (agents, ...), or one agent's.
+    :param action_space: a Box of (agents, values), or one agent's.
+    :param shared_actor: one actor for all agents.
+    :param critic_kind: "central", "per_agent" or "local".
+    :param team_reward: all agents raise the sum of their rewards.
+    :param averaged: keep `actor_average`, and play that in place of `actor`.
     :param net_arch: the hidden layers of both networks, or `dict(pi=[...], qf=[...])` for actor and critic.
+    :param activation_fn: the class of the activation.
     :param action_layer: the critic's layer, counted from 0, at which the joint action comes in.
+    :param n_critics: how many independent estimates of each value there are. Targets take the lowest.
+    :param layer_norm: standardise the critic's hidden layers, which bounds its values for actions not yet tried.
     :param normalize_observations: standardise each input by the running mean and deviation seen in training.
+    :param unbounded_from: an action whose bounds are this far from their middle is neither squashed nor scaled.
+    :param features_extractor_class: reads one agent's observation. Each actor has its own, and the critics share one.
+    :param features_extractor_kwargs: its arguments.
+    :param normalize_images: divide images by 255. They are never standardised.
+    :param optimizer_class: for actors and critics.
+    :param optimizer_kwargs: its arguments, but for the learning rate.
     """
 
     action_space: spaces.Box
@@ -38,99 +74,197 @@ class MlpPolicy(ArenaPolicy):
         observation_space: spaces.Space,
         action_space: spaces.Box,
         shared_actor: bool = False,
-        critic_kind: str = "central",
+        critic_kind: CriticKind = "central",
         team_reward: bool = False,
-        net_arch: Sequence[int] | Mapping[str, Sequence[int]] = (128, 128),
+        averaged: bool = False,
+        net_arch: NetArch = (64, 64),
         activation_fn: type[nn.Module] = nn.ReLU,
-        action_layer: int = 1,
+        action_layer: int = 0,
+        n_critics: int = 2,
+        layer_norm: bool = True,
         normalize_observations: bool = True,
+        unbounded_from: float = UNBOUNDED_FROM,
+        features_extractor_class: type[BaseFeaturesExtractor] = FlattenExtractor,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(observation_space, action_space, squash_output=True)
-        self.n_agents, observation_size, self.action_size = joint_shapes(observation_space, action_space)
-        actor_sizes, critic_sizes = _hidden_sizes(net_arch)
-        check_count("action_layer", action_layer, least=0)
-        if action_layer >= max(len(critic_sizes), 1):
-            raise ValueError(
-                f"action_layer={action_layer} leaves no hidden layer after the actions in a critic of {critic_sizes}, "
-                "so the best action could not depend on the observation. Add a layer or lower action_layer."
-            )
-        check_flag("normalize_observations", normalize_observations)
-        self.shared_actor, self.critic_kind, self.team_reward = shared_actor, critic_kind, team_reward
-        self.net_arch, self.activation_fn = net_arch, activation_fn
-        self.action_layer, self.normalize_observations = action_layer, normalize_observations
-
-        n_actors = 1 if shared_actor else self.n_agents
-        n_critics = {"central": 1, "per_agent": self.n_agents, "local": n_actors}[critic_kind]
-        n_seen = 1 if critic_kind == "local" else self.n_agents
-        n_outputs = self.n_agents if critic_kind == "central" and not team_reward else 1
-        # Agents that share an actor must share its statistics, or one observation would mean two things.
-        self.n_inputs = n_actors * observation_size
-        self.normalizer = Normalizer(self.n_inputs) if normalize_observations else None
-        self.actor = Network([observation_size, *actor_sizes, self.action_size], activation_fn, n_actors)
-        critic_sizes = [n_seen * observation_size, *critic_sizes, n_outputs]
-        self.critic = Network(critic_sizes, activation_fn, n_critics, n_seen * self.action_size, action_layer)
-        self.actor_target, self.critic_target = deepcopy(self.actor), deepcopy(self.critic)
-
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = (
-            "observation_space action_space shared_actor critic_kind team_reward "
-            "net_arch activation_fn action_layer normalize_observations"
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class,
+            dict(features_extractor_kwargs or {}),
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+            squash_output=True,
         )
-        return {name: getattr(self, name) for name in names.split()}
+        self.shared_actor, self.critic_kind, self.team_reward = shared_actor, critic_kind, team_reward
+        self.averaged, self.net_arch, self.activation_fn = averaged, net_arch, activation_fn
+        self.action_layer, self.n_critics, self.layer_norm = action_layer, n_critics, layer_norm
+        self.normalize_observations, self.unbounded_from = normalize_observations, unbounded_from
+        self.actor_layers, self.critic_layers = hidden_sizes(net_arch, "pi", "qf", default=(64, 64))
+        self._check_settings()
 
-    def features(self, observations: np.ndarray, learn: bool = False) -> Array:
-        """n observations -> (n, agents, values) on the networks' device. `learn` shows them to the normaliser first."""
+        self.n_agents, observation_size, self.action_size = joint_shapes(observation_space, action_space)
+        self.n_actors = 1 if shared_actor else self.n_agents
+        self.agent_space = agent_observation_space(observation_space, action_space)
+        self.head = Gaussian(action_space, unbounded_from)
+        centre, reach, is_bounded = (
+            each.reshape(self.n_agents, -1) for each in action_scale(action_space, unbounded_from)
+        )
+        self.centre, self.reach, self.is_bounded = centre, np.where(reach > 0, reach, 1), is_bounded
+        self.lowest, self.highest = self._scaled(action_space.low), self._scaled(action_space.high)
+        self.all_bounded = bool(self.is_bounded.all())
+        self.reads_images = is_image_space(self.agent_space)
+        self.input_scale = 1 / 255 if self.reads_images and normalize_images else 1.0
+        # Agents that share an actor must share its statistics, or one observation would mean two things.
+        self.n_inputs = self.n_actors * observation_size
+        self.normalizer = Normalizer(self.n_inputs) if normalize_observations and not self.reads_images else None
+
+        self.actor, self.critic = self.make_actor(), self.make_critic()
+        self.actor_target, self.critic_target = _follower(self.actor), _follower(self.critic)
+        self.actor_average = _follower(self.actor) if averaged else None
+        # Only such layers as dropout and batch norm care, and switching the mode takes a tenth of a small update.
+        self._heeds_mode = not all(type(module) in _SAME_IN_ANY_MODE for module in list(self.modules())[1:])
+
+    def _check_settings(self) -> None:
+        for name in "layer_norm", "normalize_observations", "normalize_images":
+            check_flag(name, getattr(self, name))
+        check_count("n_critics", self.n_critics)
+        check_count("action_layer", self.action_layer, least=0)
+        if self.action_layer >= max(len(self.critic_layers), 1):
+            raise ValueError(
+                f"action_layer={self.action_layer} leaves no hidden layer after the actions in a critic of "
+                f"{self.critic_layers}, so the best action could not depend on the observation. "
+                "Add a layer or lower action_layer."
+            )
+
+    def _make_extractors(self, count: int) -> tuple[list[nn.Module], int]:
+        """`count` features extractors, or none if they would only flatten; and the number of one agent's features."""
+        if self.features_extractor_class is FlattenExtractor and not self.features_extractor_kwargs:
+            return [], math.prod(self.agent_space.shape)
+        extractors: list[Any] = [
+            self.features_extractor_class(self.agent_space, **self.features_extractor_kwargs) for _ in range(count)
+        ]
+        return extractors, extractors[0].features_dim
+
+    def make_actor(self) -> nn.Module:
+        """Inputs (n, agents, *shape) -> outputs before tanh (n, agents, action values)."""
+        extractors, n_features = self._make_extractors(self.n_actors)
+        return Actor([n_features, *self.actor_layers, self.action_size], self.activation_fn, self.n_actors, extractors)
+
+    def make_critic(self) -> Critic:
+        """Inputs and actions -> Q-values (critics, n, agents or 1)."""
+        extractors, n_features = self._make_extractors(1)
+        n_seen = 1 if self.critic_kind == "local" else self.n_agents
+        n_outputs = self.n_agents if self.critic_kind == "central" and not self.team_reward else 1
+        return Critic(
+            sizes=[n_seen * n_features, *self.critic_layers, n_outputs],
+            activation_fn=self.activation_fn,
+            kind=self.critic_kind,
+            n_networks={"central": 1, "per_agent": self.n_agents, "local": self.n_actors}[self.critic_kind],
+            n_critics=self.n_critics,
+            n_actions=n_seen * self.action_size,
+            action_layer=self.action_layer,
+            layer_norm=self.layer_norm,
+            extractors=extractors,
+        )
+
+    @property
+    def played_actor(self) -> nn.Module:
+        """The actor behind `predict` and export."""
+        return self.actor_average if self.averaged else self.actor  # type: ignore[return-value]
+
+    def plain_actors(self) -> list[list[tuple[th.Tensor, th.Tensor]]] | None:
+        """For each played actor, each layer's weights and biases; or None if these do not tell what is played."""
+        actor = self.played_actor
+        if self._has_own_forward() or type(actor) is not Actor or actor.extractors or type(actor.mu) is not Mlp:
+            return None
+        if has_hooks(actor) or (parts := actor.mu.plain_parts()) is None:
+            return None
+        by_actor = zip(*parts[0], strict=True) if self.n_actors > 1 else [parts[0]]
+        return [list(zip(tensors[::2], tensors[1::2], strict=True)) for tensors in by_actor]
+
+    def _has_own_forward(self) -> bool:
+        return has_hooks(self) or self.overrides("forward", "_predict")
+
+    @contextmanager
+    def updating(self, work: int) -> Iterator[None]:
+        """Training mode, and as many threads as repay their cost on `work` multiplications."""
+        n_threads = threads_for(work)
+        # numpy's and torch's threads would compete, so they go to the library that takes the products.
+        with blas_threads(1 if self._heeds_mode else n_threads), torch_threads(n_threads if self._heeds_mode else 1):
+            self._set_learners_mode(True)
+            try:
+                yield
+            finally:
+                self._set_learners_mode(False)
+
+    def _set_learners_mode(self, training: bool) -> None:
+        if self._heeds_mode:
+            self.actor.train(training)
+            self.critic.train(training)
+
+    def _rows(self, observations: np.ndarray) -> np.ndarray:
         rows = observations.reshape(-1, self.n_inputs)
-        rows = rows.astype(np.float32) if rows.dtype == np.float16 else rows  # Numba has no half precision.
-        if self.normalizer is not None and learn:
-            self.normalizer.update(rows)
-        rows = rows.astype(np.float32) if self.normalizer is None else self.normalizer.standardize(rows)
-        return self.on_device(rows.reshape(len(observations), self.n_agents, -1))
+        return rows.astype(np.float32) if rows.dtype == np.float16 else rows  # Numba has no half precision.
 
-    def on_device(self, array: np.ndarray) -> Array:
-        weights = self.actor.weights
-        return array if weights.is_cpu else th.as_tensor(array, device=weights.device)
+    def observe(self, observations: np.ndarray) -> None:
+        """Take observations met in training into the normaliser's statistics."""
+        if (normalizer := self.normalizer) is not None:
+            normalizer.update(self._rows(observations))
 
-    def by_actor(self, values: Array) -> Array:
-        """(n, agents, size) -> (actors, rows, size)."""
-        return values.reshape(1, -1, values.shape[-1]) if self.shared_actor else values.swapaxes(0, 1)
+    def inputs(self, observations: Any) -> Any:
+        """n observations, as an array or a tensor -> what the networks read, (n, agents, *shape), as the same."""
+        normalizer = self.normalizer
+        if isinstance(observations, np.ndarray):
+            rows = self._rows(observations)
+            rows = rows.astype(np.float32) * self.input_scale if normalizer is None else normalizer.standardize(rows)
+        else:
+            rows = observations.reshape(-1, self.n_inputs)
+            rows = rows.float() * self.input_scale if normalizer is None else normalizer(rows)
+        return rows.reshape(-1, self.n_agents, *self.agent_space.shape)
 
-    def by_match(self, values: Array) -> Array:
-        """Undo `by_actor`."""
-        return values.reshape(-1, self.n_agents, values.shape[-1]) if self.shared_actor else values.swapaxes(0, 1)
+    def _scaled(self, actions: np.ndarray) -> np.ndarray:
+        """The env's actions -> (n, agents, values), on the scale where bounds are -1 and 1."""
+        with np.errstate(over="ignore"):  # The largest float64 stands for infinity anyway.
+            return ((actions.reshape(-1, *self.centre.shape) - self.centre) / self.reach).astype(np.float32)
 
-    def by_critic(self, values: Array) -> Array:
-        """(n, agents, size) -> what critics read: unless they are local, a row a match, in a fixed order."""
-        return self.by_actor(values) if self.critic_kind == "local" else values.reshape(1, len(values), -1)
+    def squash(self, outputs: Any, xp: Any = th) -> Any:
+        """An actor's outputs -> its actions, on the scale where bounds are -1 and 1. `xp` is `torch` or `numpy`."""
+        if self.all_bounded:
+            return xp.tanh(outputs)
+        return xp.where(xp.asarray(self.is_bounded, device=outputs.device), xp.tanh(outputs), outputs)
 
-    def act(self, features: Array, target: bool = False) -> Array:
-        """(n, agents, values) -> actions (n, agents, values) in [-1, 1]."""
-        outputs = (self.actor_target if target else self.actor).forward(self.by_actor(features))
-        return self.by_match(library(outputs).tanh(outputs))
+    def saturation(self, outputs: th.Tensor) -> th.Tensor:
+        """What the actors' penalty squares. An unbounded action may have to be large, so it counts by its logarithm."""
+        if self.all_bounded:
+            return outputs
+        return th.where(th.as_tensor(self.is_bounded, device=outputs.device), outputs, outputs.asinh())
 
-    def scaled_actions(self, observations: np.ndarray, learn: bool = False) -> np.ndarray:
-        """`act`, from and to the host."""
-        actions = self.act(self.features(observations, learn))
-        actions = actions if isinstance(actions, np.ndarray) else actions.numpy(force=True)
-        check_finite("the actor's actions", actions, "Check the observations, or lower learning_rate")
-        return actions
+    def clip(self, actions: np.ndarray) -> np.ndarray:
+        """Bring actions with noise back within their bounds."""
+        return np.minimum(np.maximum(actions, self.lowest), self.highest)
 
-    def to_env(self, actions: Array) -> Array:
-        """(n, agents, values) in [-1, 1] -> n of the env's actions."""
-        low: Array = self.action_space.low
-        high: Array = self.action_space.high
-        if not isinstance(actions, np.ndarray):
-            low, high = th.tensor(low, device=actions.device), th.tensor(high, device=actions.device)
-        return (low + (actions.reshape(-1, *low.shape) + 1) * (high - low) / 2).clip(low, high)
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        """Observations -> actions, wholly in torch, for export."""
-        rows = observations.reshape(-1, self.n_inputs)
-        rows = rows.float() if self.normalizer is None else self.normalizer(rows)
-        return self.to_env(self.act(rows.reshape(-1, self.n_agents, self.actor.sizes[0])))
+    def forward(self, observations: th.Tensor, action_masks: None = None) -> th.Tensor:
+        """Observations -> the env's actions, wholly in torch. Continuous actions have no masks."""
+        return self.head.to_action(self.squash(self.played_actor(self.inputs(observations))), th)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         return self(observation)
+
+    def act(self, observations: np.ndarray, actor: nn.Module) -> np.ndarray:
+        """n observations -> the actor's actions (n, agents, values), on the scale where bounds are -1 and 1."""
+        if self._has_own_forward():
+            with th.no_grad():
+                played = self._predict(th.as_tensor(observations, device=self.device), deterministic=True)
+            actions = self._scaled(played.numpy(force=True))
+        else:
+            actions = self.squash(in_numpy(actor)(self.inputs(observations)), np)
+        check_finite("the actor's actions", actions, "Check the observations, or lower learning_rate")
+        return actions
 
     def predict(
         self,
@@ -141,16 +275,20 @@ class MlpPolicy(ArenaPolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As with SB3's DDPG, there is no noise outside training, whatever `deterministic` is."""
         observations, was_batch = as_batch(observation, self.observation_space)
-        actions = self.to_env(in_pieces(self.scaled_actions, observations))
+        actions = self.head.to_action(in_pieces(lambda piece: self.act(piece, self.played_actor), observations))
         return (actions if was_batch else actions[0]), state
 
 
-def _hidden_sizes(net_arch: Any) -> tuple[list[int], list[int]]:
-    by_network = net_arch if isinstance(net_arch, Mapping) else {"pi": net_arch, "qf": net_arch}
-    for name, sizes in by_network.items():
-        check_choice("net_arch entry", name, ["pi", "qf"])
-        if not isinstance(sizes, list | tuple):
-            raise ValueError(f"net_arch must list layer sizes, such as [128, 128], not {sizes!r}.")
-        for size in sizes:
-            check_count("Each size in net_arch", size)
-    return list(by_network.get("pi", (128, 128))), list(by_network.get("qf", (128, 128)))
+@saved_as("maddpg.CnnPolicy")
+class CnnPolicy(MlpPolicy):
+    """`MlpPolicy` for images, which SB3's `NatureCNN` reads unless `features_extractor_class` names another."""
+
+    def __init__(
+        self, *args: Any, features_extractor_class: type[BaseFeaturesExtractor] = NatureCNN, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)  # type: ignore[misc]
+
+
+def _follower(network: Any) -> Any:
+    """A copy that is moved by averaging, never by gradients."""
+    return deepcopy(network).requires_grad_(False).eval()

@@ -1,14 +1,17 @@
-"""Replay of whole matches' transitions. N-step returns and mirror images are made when sampling, and cost no memory."""
+"""Replay of whole matches' transitions. N-step returns are summed when sampling, and cost no memory."""
 
-from collections.abc import Sequence
+import os
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_arena.common.archive import Source, read_archive, write_archive
 from sb3_arena.common.compiled import compiled
-from sb3_arena.common.symmetry import Symmetry
+from sb3_arena.common.files import atomic_write
 
 NO_ROW = -1
+_FILE_KIND = "MADDPG replay buffer"
 
 
 class Batch(NamedTuple):
@@ -19,21 +22,13 @@ class Batch(NamedTuple):
     discounts: np.ndarray  # (n,), on the value from there on: 0 after a termination
 
 
-def flip_at_random(
-    symmetries: Sequence[Symmetry],
-    rng: np.random.Generator,
-    observations: Sequence[np.ndarray],
-    actions: np.ndarray,
-    rewards: np.ndarray | None = None,
-) -> None:
-    """Replace transitions by their mirror images, in place. Each symmetry takes each one with chance one half."""
-    for symmetry in symmetries:
-        rows = (rng.random(len(actions)) < 0.5).nonzero()[0]
-        for values in observations:
-            values[rows] = symmetry.flip_observations(values.take(rows, 0))
-        actions[rows] = symmetry.flip_actions(actions.take(rows, 0))
-        if rewards is not None:
-            rewards[rows] = symmetry.flip_rewards(rewards.take(rows, 0))
+@compiled
+def _draw_rows(draws: np.ndarray, size: int, n_openings: int, ring: np.ndarray, first: int, end: int) -> np.ndarray:
+    """Draws in [0, 1) -> rows. The first `n_openings` come from the places `first` to `end` of the ring."""
+    rows = np.empty(len(draws), np.int64)
+    for i, draw in enumerate(draws):
+        rows[i] = ring[(first + int(draw * (end - first))) % len(ring)] if i < n_openings else int(draw * size)
+    return rows
 
 
 @compiled
@@ -56,42 +51,85 @@ def _look_ahead(
 
 
 @compiled
-def _link(
-    successors: np.ndarray, tails: np.ndarray, next_observations: np.ndarray, rows: np.ndarray, observations: np.ndarray
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """`target[:] = source` would take seconds to compile."""
+    for i in range(min(source.size, target.size)):
+        target.flat[i] = source.flat[i]
+
+
+@compiled
+def _store(
+    columns: Any, step: Any, dones: np.ndarray, n_added: int, tails: np.ndarray, ring: np.ndarray, ends: Any
 ) -> None:
-    """Make each slot's new row the successor of its last one, unless the env was reset or swapped between them."""
-    for slot, tail in enumerate(tails):
-        if tail != NO_ROW and (next_observations[tail] == observations[slot]).all():
-            successors[tail] = rows[slot]
-    for row in rows:
-        successors[row] = NO_ROW
+    """Write one step of each env into the columns, and bring `tails` and the `ring` of openings up to date."""
+    observations, actions, rewards, next_observations, terminated, in_opening, successors = columns
+    for env, tail in enumerate(tails):
+        # The episode goes on from its last row, unless the env was reset or swapped in between.
+        if tail != NO_ROW and (next_observations[tail] == step[0][env]).all():
+            successors[tail] = (n_added + env) % len(ring)
+    for env, done in enumerate(dones):
+        row = (n_added + env) % len(ring)
+        ends[0] += in_opening[row]  # If an opening is overwritten, it is the oldest.
+        _copy(step[0][env], observations[row])
+        _copy(step[1][env], actions[row])
+        _copy(step[2][env], rewards[row])
+        _copy(step[3][env], next_observations[row])
+        terminated[row], in_opening[row] = step[4][env], step[5][env]
+        successors[row], tails[env] = NO_ROW, NO_ROW if done else row
+        if in_opening[row]:
+            ring[ends[1] % len(ring)] = row
+            ends[1] += 1
 
 
 class JointReplay:
-    """A ring of transitions, each of which names the row of the next in its episode. Slots may come and go."""
+    """A ring of transitions, each of which names the row of the next in its episode. The number of envs may change.
+
+    :param buffer_size: how many transitions it holds. Memory is taken as it fills.
+    :param n_agents: in a match.
+    :param observation_size: of one agent.
+    :param action_size: of one agent.
+    :param dtype: of the stored observations.
+    """
 
     _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "in_opening", "successors")
 
-    def __init__(self, buffer_size: int, n_agents: int, observation_size: int, action_size: int) -> None:
+    def __init__(
+        self, buffer_size: int, n_agents: int, observation_size: int, action_size: int, dtype: Any = np.float32
+    ) -> None:
         self.buffer_size = buffer_size
-        self.observations = np.zeros((buffer_size, n_agents, observation_size), np.float32)
-        self.next_observations = np.zeros(self.observations.shape, np.float32)
-        self.actions = np.zeros((buffer_size, n_agents, action_size), np.float32)
-        self.rewards = np.zeros((buffer_size, n_agents), np.float32)
-        self.terminated = np.zeros(buffer_size, bool)
-        self.in_opening = np.zeros(buffer_size, bool)
-        self.successors = np.zeros(buffer_size, np.int64)
-        # The rows that are `in_opening`, oldest first, in a ring of their own.
-        self._openings = np.zeros(buffer_size, np.int64)
+        try:
+            self.observations = np.zeros((buffer_size, n_agents, observation_size), dtype)
+            self.next_observations = np.zeros(self.observations.shape, dtype)
+            self.actions = np.zeros((buffer_size, n_agents, action_size), np.float32)
+            self.rewards = np.zeros((buffer_size, n_agents), np.float32)
+            self.terminated = np.zeros(buffer_size, bool)
+            self.in_opening = np.zeros(buffer_size, bool)
+            self.successors = np.zeros(buffer_size, np.int64)
+            # The rows that are `in_opening`, oldest first, in a ring of their own.
+            self._openings = np.zeros(buffer_size, np.int64)
+        except MemoryError as error:
+            raise ValueError(f"The replay buffer does not fit in memory ({error}). Lower buffer_size.") from error
         self.reset()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle takes only the rows in use."""
+        sizes = *self.observations.shape, self.actions.shape[-1], self.observations.dtype
+        return JointReplay, sizes, self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
     def reset(self) -> None:
-        self.n_added = self._first_opening = self._n_openings = 0
+        """Forget all transitions."""
+        self.n_added = 0
         self.in_opening[:] = False
-        #: Each slot's last row, while its episode goes on.
+        #: How many openings have been overwritten, and how many have been stored.
+        self._opening_ends = np.zeros(2, np.int64)
+        #: Each env's last row, while its episode goes on.
         self.tails = np.zeros(0, np.int64)
 
     def size(self) -> int:
+        """How many transitions are stored."""
         return min(self.n_added, self.buffer_size)
 
     def add(
@@ -104,39 +142,39 @@ class JointReplay:
         dones: np.ndarray,
         in_opening: np.ndarray,
     ) -> None:
-        """Store one transition for each slot."""
-        rows = np.arange(self.n_added, self.n_added + len(dones)) % self.buffer_size
-        shape = len(rows), *self.observations.shape[1:]
-        observations = np.ascontiguousarray(observations, np.float32).reshape(shape)
-        tails = self.tails if len(self.tails) == len(rows) else self.tails[:0]
-        _link(self.successors, tails, self.next_observations, rows, observations)
-        self.observations[rows], self.next_observations[rows] = observations, next_observations.reshape(shape)
-        self.actions[rows], self.rewards[rows], self.terminated[rows] = actions, rewards, terminated
-        self._list_openings(rows, in_opening)
-        self.n_added += len(rows)
-        rows[dones] = NO_ROW
-        self.tails = rows
-
-    def _list_openings(self, rows: np.ndarray, in_opening: np.ndarray) -> None:
-        n_overwritten, new = int(np.count_nonzero(self.in_opening[rows])), rows[in_opening]
-        self.in_opening[rows] = in_opening
-        self._openings[(self._first_opening + self._n_openings + np.arange(len(new))) % self.buffer_size] = new
-        self._first_opening += n_overwritten
-        self._n_openings += len(new) - n_overwritten
+        """Store one transition for each env. Shapes are as in `Batch`, and the three flags are (envs,)."""
+        if len(self.tails) != len(dones):
+            self.tails = np.full(len(dones), NO_ROW)
+        shape, dtype = (len(dones), *self.observations.shape[1:]), self.observations.dtype
+        before, after = (np.ascontiguousarray(each, dtype).reshape(shape) for each in (observations, next_observations))
+        columns = tuple(getattr(self, name) for name in self._COLUMNS)
+        step = before, actions, rewards, after, terminated, in_opening
+        _store(columns, step, dones, self.n_added, self.tails, self._openings, self._opening_ends)
+        self.n_added += len(dones)
 
     def sample(
         self, batch_size: int, opening_share: float, n_steps: int, gamma: float, rng: np.random.Generator
     ) -> Batch:
         """Draw `opening_share` of the batch from episodes' openings, if any are left, and the rest from all rows."""
-        rows = rng.integers(self.size(), size=batch_size)
-        if self._n_openings:
-            places = self._first_opening + rng.integers(self._n_openings, size=round(batch_size * opening_share))
-            rows[: len(places)] = self._openings[places % self.buffer_size]
+        first, end = self._opening_ends.tolist()
+        n_openings = round(batch_size * opening_share) if end > first else 0
+        rows = _draw_rows(rng.random(batch_size), self.size(), n_openings, self._openings, first, end)
         rewards, last, discounts = _look_ahead(rows, self.successors, self.rewards, self.terminated, n_steps, gamma)
         observations, next_observations = self.observations.take(rows, 0), self.next_observations.take(last, 0)
         return Batch(observations, self.actions.take(rows, 0), rewards, next_observations, discounts)
 
+    def save(self, path: Source) -> None:
+        """Write the rows in use, under exactly the name given."""
+        with atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
+            write_archive(file, _FILE_KIND, self.state_dict())
+
+    def load(self, path: Source) -> None:
+        """Take over the transitions that `save` wrote."""
+        with open(path, "rb") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
+            self.load_state_dict(read_archive(file, _FILE_KIND)[0])
+
     def state_dict(self) -> dict[str, Any]:
+        """The rows in use."""
         columns = {name: getattr(self, name)[: self.size()] for name in self._COLUMNS}
         return {**columns, "n_added": self.n_added, "tails": self.tails}
 
@@ -167,4 +205,4 @@ class JointReplay:
         self.successors[: len(kept)], self.tails = new_rows[state["successors"][kept]], new_rows[state["tails"]]
         by_age = np.arange(self.n_added - self.size(), self.n_added) % self.buffer_size
         openings = by_age[self.in_opening[by_age]]
-        self._openings[: len(openings)], self._n_openings = openings, len(openings)
+        self._openings[: len(openings)], self._opening_ends[1] = openings, len(openings)

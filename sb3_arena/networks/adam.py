@@ -4,6 +4,7 @@ torch's own optimisers import its compiler on first use, which takes longer than
 steps costs more than a small network's gradient. This one has their interface and the state dict of `torch.optim.Adam`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch as th
 
 from sb3_arena.common.checks import check_number
 from sb3_arena.common.compiled import compiled
+from sb3_arena.networks.weights import Views
 
 
 @compiled
@@ -43,6 +45,11 @@ class Adam(th.optim.Optimizer):
             check_number("Each of Adam's betas", beta, least=0, below=1)
         check_number("Adam's eps", eps, least=0)
         super().__init__(params, {"lr": lr, "betas": tuple(betas), "eps": eps})
+        self._views: dict[int, Views] = defaultdict(Views)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._views = defaultdict(Views)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.param_groups.append({**self.defaults, **param_group, "params": list(param_group["params"])})
@@ -59,11 +66,10 @@ class Adam(th.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
-                    self._update(parameter.detach(), gradient, self.state[parameter], group)
+                    self._update(parameter, gradient, self.state[parameter], group)
         return loss
 
-    @staticmethod
-    def _update(weights: th.Tensor, gradient: th.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+    def _update(self, weights: th.Tensor, gradient: th.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         if "step" not in state:
             state.update(step=0, exp_avg=th.zeros_like(weights), exp_avg_sq=th.zeros_like(weights))
         state["step"] += 1
@@ -75,14 +81,14 @@ class Adam(th.optim.Optimizer):
             gradient = gradient.coalesce()
             rows = gradient.indices()[0].numpy()
             scales = state["row_scales"].numpy()[rows] if "row_scales" in state else np.ones(len(rows), np.float32)
-            arrays = weights.numpy(), means.numpy(), squares.numpy()
-            _step_rows(*arrays, rows, gradient.values().numpy(), step_size * scales, rates)
-        elif weights.is_cpu and weights.dtype is th.float32 and weights.is_contiguous():
-            _step(weights.numpy(), means.numpy(), squares.numpy(), gradient.contiguous().numpy(), step_size, rates)
+            tables = weights.detach().numpy(), means.numpy(), squares.numpy()
+            _step_rows(*tables, rows, gradient.values().numpy(), step_size * scales, rates)
+        elif arrays := self._views[id(weights)].of((weights, means, squares)):
+            _step(*arrays, gradient.contiguous().numpy(), step_size, rates)
         else:
             means.lerp_(gradient, rates[0])
             squares.lerp_(gradient.square(), rates[1])
-            weights.addcdiv_(means, squares.sqrt().add_(rates[2]), value=-step_size)
+            weights.detach().addcdiv_(means, squares.sqrt().add_(rates[2]), value=-step_size)
 
     def state_dict(self) -> dict[str, Any]:
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_arena.common.compiled import compiled
 
-Function = Callable[[np.ndarray], np.ndarray]
+Function = Callable[..., np.ndarray]
 #: Weights (..., inputs, outputs) and biases (..., 1, outputs). A leading axis runs several layers side by side.
 Layer = tuple[np.ndarray, np.ndarray]
 
@@ -55,23 +55,21 @@ def as_layers(arrays: Sequence[np.ndarray]) -> list[Layer]:
     return [(arrays[i].mT, arrays[i + 1][..., None, :]) for i in range(0, len(arrays), 2)]
 
 
-def run_layers(
-    values: np.ndarray, layers: Sequence[Layer], activation: Function, inputs: list[np.ndarray] | None = None
-) -> np.ndarray:
-    """The forward pass, with an activation between each two layers. Each layer's input is added to `inputs`."""
+def run_layers(values: np.ndarray, layers: Sequence[Layer], activation: Function) -> np.ndarray:
+    """The forward pass, with an activation between each two layers."""
     for depth, (weights, biases) in enumerate(layers):
-        if depth:
-            values = activation(values)
-        if inputs is not None:
-            inputs.append(values)
-        values = values @ weights
+        values = (activation(values) if depth else values) @ weights
         values += biases
     return values
 
 
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """Where torch notes a module's hooks. It has no public way to ask for them."""
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+
+
 def has_hooks(module: nn.Module) -> bool:
-    """torch has no public way to ask."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return any(hook_tables(module))
 
 
 def in_numpy(module: nn.Module) -> Function:
@@ -82,10 +80,13 @@ def in_numpy(module: nn.Module) -> Function:
     if not has_hooks(module):
         if type(module) in ACTIVATIONS:
             return ACTIVATIONS[type(module)].apply
+        if type(module) is nn.Linear and module.bias is not None:
+            weight, bias = module.weight.numpy(force=True).T, module.bias.numpy(force=True)
+            return lambda values: values @ weight + bias
         if "in_numpy" in vars(type(module)) and (function := module.in_numpy()):  # type: ignore[operator]
             return function
     device = next((parameter.device for parameter in module.parameters()), "cpu")
-    return th.no_grad()(lambda values: module(th.as_tensor(values, device=device)).numpy(force=True))
+    return th.no_grad()(lambda *arrays: module(*(th.as_tensor(x, device=device) for x in arrays)).numpy(force=True))
 
 
 def in_pieces(function: Function, rows: np.ndarray) -> np.ndarray:

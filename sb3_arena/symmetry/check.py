@@ -18,7 +18,8 @@ from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.common.threads import blas_threads, torch_threads
 from sb3_arena.envs.make import resolve_env
-from sb3_arena.maddpg.networks import Adam, Network
+from sb3_arena.networks.adam import Adam
+from sb3_arena.networks.mlp import Mlp
 
 # Steps of one episode resemble each other, so the evidence grows with the number of fresh starts.
 STEPS_BETWEEN_RESETS = 50
@@ -54,8 +55,11 @@ def check_symmetry(
 ) -> None:
     """Raise a ValueError if random play shows that `symmetry`, by default the env's own, is false.
 
+    :param env: an id, a Gymnasium env or a VecEnv.
+    :param symmetry: one or several.
     :param n_steps: how many transitions to play. The env is seeded and reset for it.
     :param tolerance: the share of transitions that may give themselves away. Tennis needs a little.
+    :param seed: of the play and of the network that judges it.
     """
     check_count("n_steps", n_steps, least=40 * STEPS_BETWEEN_RESETS)
     check_number("tolerance", tolerance, least=0, below=1)
@@ -119,17 +123,20 @@ def _share_told_apart(
 
     with th.random.fork_rng(devices=[]):
         th.manual_seed(int(rng.integers(2**31)))
-        judge = Network([pairs.shape[-1], 64, 64, 1], nn.ReLU, copies=1)
-    optimizer = Adam(judge.weights)
-    for _ in range(N_UPDATES):
-        trace = judge.trace(pairs[rng.choice(seen_rows, BATCH_SIZE)].reshape(1, 2 * BATCH_SIZE, -1))
-        scores = trace[-1].reshape(-1, 2)
-        # The logistic loss on the real row's lead over its mirror image has the slope -doubt.
-        doubt = (1 - np.tanh((scores[:, :1] - scores[:, 1:]) / 2)) / 2
-        gradient = (doubt * np.array([-1, 1], np.float32)).reshape(1, -1, 1) / BATCH_SIZE
-        optimizer.step(judge.weights, judge.weight_gradient(trace, gradient), 3e-3)
+        judge = Mlp([pairs.shape[-1], 64, 64, 1], nn.ReLU)
 
-    real_scores, mirrored_scores = (judge.forward(pairs[None, unseen, side]).ravel() for side in (0, 1))
+    def leads(chosen: np.ndarray) -> th.Tensor:
+        """How much more real the judge finds each chosen row than its mirror image."""
+        real_scores, mirrored_scores = judge(th.from_numpy(pairs[chosen]).flatten(0, 1)).view(-1, 2).T
+        return real_scores - mirrored_scores
+
+    optimizer = Adam(judge.parameters(), lr=3e-3)
+    for _ in range(N_UPDATES):
+        loss = nn.functional.softplus(-leads(rng.choice(seen_rows, BATCH_SIZE))).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
     labels = stretches[unseen] // 3
-    shares = np.bincount(labels, np.sign(real_scores - mirrored_scores)) / np.bincount(labels)
+    shares = np.bincount(labels, leads(unseen).sign().detach().numpy()) / np.bincount(labels)
     return float(shares.mean()), float(shares.std() / np.sqrt(len(shares)))
