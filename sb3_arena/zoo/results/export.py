@@ -244,8 +244,8 @@ def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
     """One state dict for each actor: ``fc1.weight``, ``fc1.bias``, ... and the ``input_*`` standardisation."""
     policy: Any = agent.model.policy
     if isinstance(policy, MaddpgPolicy):
-        layers = policy.actor.split(policy.actor.weights)
-        actors = [[(weights[i].T, biases[i, 0]) for weights, biases in layers] for i in range(policy.actor.copies)]
+        if (actors := policy.plain_actors()) is None:
+            raise ValueError("This actor is more than its weights. Export this agent with --format onnx.")
     elif isinstance(policy, PongPolicy):
         actors = [[(policy.hidden_weights.T, policy.hidden_biases), (policy.output.weight, policy.output.bias)]]
     elif isinstance(policy, DensePolicy):
