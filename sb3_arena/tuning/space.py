@@ -212,6 +212,11 @@ def flattened(entries: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{key}", entry
 
 
+def _unquoted(value: Any) -> Any:
+    number = parse_number(value) if isinstance(value, str) else None
+    return value if number is None else number
+
+
 def _dimension(config: Config, key: str, entry: Any, entries: dict[str, Any]) -> Any:
     """The entry, checked. A range is of whole numbers if its bounds are `int`."""
 
@@ -232,8 +237,7 @@ def _dimension(config: Config, key: str, entry: Any, entries: dict[str, Any]) ->
 
     for name in entry:
         check_choice(f"key in the range of {key}", name, ("low", "high", "log", "step", "times"))
-    numbers = [entry.get(name) for name in ("low", "high", "step")]
-    low, high, step = (parse_number(x) if isinstance(x, str) and parse_number(x) is not None else x for x in numbers)
+    low, high, step = (_unquoted(entry.get(name)) for name in ("low", "high", "step"))
     log, times = entry.get("log", False), entry.get("times")
     check_flag(f"log for {key}", log)
     check_number(f"low for {key}", low, above=0 if log else -MAX_BOUND)
@@ -242,7 +246,9 @@ def _dimension(config: Config, key: str, entry: Any, entries: dict[str, Any]) ->
         check_number(f"step for {key}", step, least=(high - low) / MAX_BOUND, most=high - low)
         if log:
             raise ValueError(f"{key} cannot have both log and step. Leave one out.")
-    if times is not None and (not isinstance(times, str) or (_is_range(x := entries.get(times)) and "times" in x)):
+    if times is not None and (
+        not isinstance(times, str) or (_is_range(entries.get(times)) and "times" in entries[times])
+    ):
         raise ValueError(f"times for {key} must name a key that is not itself a factor, not {times!r}.")
     is_whole = not times and all(isinstance(checked(bound), int) for bound in (low, high)) and not (step or 0) % 1
     kind = int if is_whole else float
