@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 LEVELS = {"env_kwargs.level": {"low": 1, "high": 10}}
 QUICK = {"n_timesteps": 40, "n_seeds": 2, "n_final_seeds": 2, "n_finalists": 1, "eval_episodes": 1, "verbose": 0}
 SMALL = {"n_envs": 1, "pop_size": 2, "n_top": 1, "n_eval_episodes": 1}
+STOPS_EARLY = "{'stable_baselines3.common.callbacks.StopTrainingOnRewardThreshold':{'reward_threshold':9}}"
 SCORE = Scoring("score", None, 1, 4)
 SCRIPTS = Path(__file__).parent.parent / "tuning"
 
@@ -290,6 +291,7 @@ def test_a_changed_study_is_refused_with_each_change_named():
         ("--n-seeds 1e30", "the limit is"),
         ("--n-final-seeds 1e30", "the limit is"),
         ("--lost-after 1e30", "the limit is"),
+        (f"-params callback:{STOPS_EARLY}", "use --target-score"),
         ("--space pop", "Unknown space 'pop'"),
         ("--space missing.yml", "Cannot read missing.yml"),
         ("-params pop_sise:3", "Did you mean 'pop_size'"),

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count
 from sb3_arena.tuning.options import SEEDS_PER_STAGE
-from sb3_arena.tuning.scoring import Checkpoints, Scoring, TrialRunner
+from sb3_arena.tuning.scoring import Checkpoints, Scoring, TrialRunner, check_tunable
 from sb3_arena.tuning.space import SHIPPED, Space, SpaceSource, flattened, is_within, load_space, look_up
 from sb3_arena.zoo.configs.config import Config, env_changes, load_config
 from sb3_arena.zoo.runs.evaluation import evaluate
@@ -66,6 +66,7 @@ class Objective:
         fixed = {**(hyperparams or {}), **env_changes(env_kwargs)}
         budget = {} if n_timesteps in (None, -1) else {"n_timesteps": n_timesteps}
         self.config = load_config(algo, env_id, conf_file, {**fixed, **budget})
+        check_tunable(self.config)
         self.seeds, self.device = list(range(seed, seed + n_seeds)), device
         self.space = load_space(self.config, space) if space is not None or algo in SHIPPED else None
         #: The keys of the space that are not searched, each with the reason.

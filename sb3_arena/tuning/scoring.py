@@ -79,6 +79,14 @@ class Outcome:
     died: bool = False
 
 
+def check_tunable(config: Config) -> None:
+    if config.evaluation_callbacks:
+        raise ValueError(
+            f"{config.evaluation_callbacks[0].func.__name__} would stop runs by a rule of its own, and trials must "
+            "share one. Take it out of the config, and use --target-score to stop at a score."
+        )
+
+
 class Checkpoints(BaseCallback):
     """Calls `look` with each multiple of `frequency` that training passes, and stops when that returns True."""
 
@@ -108,6 +116,7 @@ class TrialRunner:
     report: Callable[[int, float], bool] = lambda step, value: False
 
     def run(self, seeds: Sequence[int]) -> Outcome:
+        check_tunable(self.config)
         self.outcome, self.values = Outcome(), list[float]()
         for seed in seeds:
             with Experiment(self.config, seed, device=self.device) as experiment:
