@@ -262,7 +262,7 @@ def test_with_room_for_the_model_alone_the_model_is_saved(cli):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        error = cli(f"{command} n_envs:50 policy_kwargs.net_arch:[2]").err
+        error = cli(f"{command} n_envs:50 train_freq:1 policy_kwargs.net_arch:[2]").err
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "no past experience" in error
