@@ -56,7 +56,7 @@ def evaluating() -> list[Row]:
     for n_episodes, n_envs in (100, 1), (100, 100), (1000, 100):
         times = seconds(lambda: ours(n_episodes)), seconds(lambda: theirs(n_episodes, n_envs), 1)  # noqa: B023
         job = f"Load that PPO and evaluate it on {n_episodes:,} episodes"
-        rows.append((job, times[0], f"`evaluate_policy`, {n_envs} slot{'s' * (n_envs > 1)}", times[1]))
+        rows.append((job, times[0], f"`evaluate_policy`, {n_envs} env{'s' * (n_envs > 1)}", times[1]))
     return rows
 
 

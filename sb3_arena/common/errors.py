@@ -31,7 +31,7 @@ def explained(context: str, *more: type[Exception]) -> Iterator[None]:
     :param context: goes before their message.
     :param more: further kinds of exception that mean a refusal here.
     """
-    refusals = (AssertionError, TypeError, ValueError, ImportError, MemoryError, *more)
+    refusals: tuple[type[Exception], ...] = (AssertionError, TypeError, ValueError, ImportError, MemoryError, *more)
     try:
         yield
     except refusals as error:

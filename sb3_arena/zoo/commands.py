@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_arena import zoo
+from sb3_arena.common.checks import check_count, check_sizes
+from sb3_arena.zoo.runs.options import MAX_EPISODES, Options
 
 if TYPE_CHECKING:
     from sb3_arena.zoo.configs.config import Config
@@ -30,18 +32,20 @@ def config_from(args: Namespace) -> "Config":
     changes, env_changes = parse_pairs(hyperparams), parse_pairs(env_kwargs)
     if n_timesteps not in (None, -1):
         changes["n_timesteps"] = n_timesteps
+    # Before the imports, which take seconds. A size typed as 1e9 is still a float here.
+    check_sizes({key: int(x) if isinstance(x, float) and x.is_integer() else x for key, x in changes.items()})
     import_packages(getattr(args, "gym_packages", None) or [])
     return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
 
 
 def train(args: Namespace) -> None:
     from sb3_arena.zoo.configs.expressions import parse_pairs
-    from sb3_arena.zoo.runs.options import Options
 
     flags = {key: value for key, value in vars(args).items() if key in Options.__dataclass_fields__}
     if "eval_env_kwargs" in flags:
         flags["eval_env_kwargs"] = parse_pairs(flags["eval_env_kwargs"])
     if "resume" not in args:
+        Options(**flags)  # It refuses a bad flag before torch is imported.
         zoo.train(config_from(args), **flags)
     elif given := [key for key in _CONFIG_FLAGS if key in args and key != "n_timesteps"]:
         flag = given[0].replace("_", "-")
@@ -77,6 +81,7 @@ def _open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
 
 
 def evaluate(args: Namespace) -> None:
+    check_count("--episodes", args.episodes, most=MAX_EPISODES)
     path, agent = _open_agent(args, seed=args.seed, device=args.device, n_eval_envs=args.n_envs)
     limit = {} if args.max_episode_steps is None else {"max_episode_steps": args.max_episode_steps}
     with agent:

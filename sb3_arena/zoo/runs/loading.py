@@ -19,7 +19,12 @@ from sb3_arena.zoo.runs.agent_file import read_state
 from sb3_arena.zoo.runs.normalization import Statistics, standardize_observations, statistics_of
 
 _Load = Callable[..., BaseAlgorithm]
-_NO_REPLAY = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}, "optimize_memory_usage": False}
+_NO_REPLAY: dict[str, Any] = {
+    "buffer_size": 1,
+    "replay_buffer_class": None,
+    "replay_buffer_kwargs": {},
+    "optimize_memory_usage": False,
+}
 
 
 def load_model(

@@ -46,6 +46,8 @@ class Options:
             raise ValueError("--log-interval cannot be 0. Use -2 for no logging.")
         if self.eval_episodes is not None:
             check_count("--eval-episodes", self.eval_episodes, most=MAX_EPISODES)
+        if self.n_eval_envs is not None:
+            check_count("n_eval_envs", self.n_eval_envs)
         if self.target_score is not None:
             check_number("--target-score", self.target_score)
             if not self.evaluates:

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -136,13 +135,6 @@ class RunFolder:
         if not all(isinstance(arguments.get(key), str) for key in ("algo", "env")):
             raise ValueError(f"{path} is damaged: it should name the run's algo and env.")
         return arguments
-
-    def remove(self) -> None:
-        """Take away a run in which nothing was trained, and the folders that were made for it alone."""
-        shutil.rmtree(self.path)
-        with suppress(OSError):
-            self.path.parent.rmdir()
-            self.path.parent.parent.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -200,7 +200,7 @@ class Supervisor(BaseCallback):
 
         :param between_steps: False if a step was broken off, so that the episodes in play cannot be carried on.
         """
-        state = {
+        state: dict[str, Any] = {
             "fixed_settings": self.experiment.config.fixed_by_checkpoint(),
             "reached_target": self.reached_target,
             "logger_folder": self.logger.dir,

@@ -4,6 +4,7 @@ import importlib.util
 import pickle
 import secrets
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -72,6 +73,9 @@ def train(config: Config, **flags: Any) -> Result:
             experiment.config = config.overlay({"n_timesteps": first_step + config.n_timesteps})
         if options.eval_env_kwargs and options.evaluates:  # A bad one should not wait for the first evaluation.
             experiment.evaluation_env(options.eval_episodes or experiment.evaluation_batch())
+        new_parents = [
+            path for path in (Path(options.log_folder, config.algo), Path(options.log_folder)) if not path.exists()
+        ]
         run = RunFolder.create(options.log_folder, config.algo, config.env_id)
         try:
             with run.locked():
@@ -79,7 +83,10 @@ def train(config: Config, **flags: Any) -> Result:
         except Exception:
             if model.num_timesteps <= first_step + model.n_envs:  # It never got going.
                 experiment.end_training()
-                run.remove()
+                shutil.rmtree(run.path)
+                for parent in new_parents:
+                    with suppress(OSError):  # Another run may have moved in.
+                        parent.rmdir()
             raise
 
 

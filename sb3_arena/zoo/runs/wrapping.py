@@ -33,7 +33,7 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
     :param in_processes: give each env a process.
     """
     env_kwargs = config.env_kwargs
-    if any(issubclass(make.func, _NEED_PICTURES) for make in (*config.env_wrappers, *config.vec_env_wrappers)):
+    if any(_makes(make, *_NEED_PICTURES) for make in (*config.env_wrappers, *config.vec_env_wrappers)):
         env_kwargs = {"render_mode": "rgb_array", **env_kwargs}
     with explained(f"Cannot make {config.env_id}", gym.error.Error):
         env = make_vec_env(
@@ -63,10 +63,14 @@ def _vec_wrappers(config: Config) -> list[partial]:
         wrappers.append(partial(VecFrameStack, n_stack=config.frame_stack))
     if hasattr(config.algorithm, "load_replay_buffer"):
         # A replay buffer stores what enters VecNormalize, so frames have to be stacked by then.
-        first = next((place for place, make in enumerate(wrappers) if issubclass(make.func, VecNormalize)), None)
+        first = next((place for place, make in enumerate(wrappers) if _makes(make, VecNormalize)), None)
         if first is not None:
-            wrappers[first:] = sorted(wrappers[first:], key=lambda make: not issubclass(make.func, VecFrameStack))
+            wrappers[first:] = sorted(wrappers[first:], key=lambda make: not _makes(make, VecFrameStack))
     return wrappers
+
+
+def _makes(make: Any, *kinds: type) -> bool:
+    return issubclass(make.func, kinds)
 
 
 def _wrapped(env: Any, wrappers: Sequence[Callable]) -> Any:
