@@ -46,7 +46,8 @@ def train(args: Namespace) -> None:
         flags["eval_env_kwargs"] = parse_pairs(flags["eval_env_kwargs"])
     if "resume" not in args:
         Options(**flags)  # It refuses a bad flag before torch is imported.
-        zoo.train(config_from(args), **flags)
+        config = config_from(args)
+        zoo.train(config, **flags)
     elif given := [key for key in _CONFIG_FLAGS if key in args and key != "n_timesteps"]:
         flag = given[0].replace("_", "-")
         raise ValueError(f"A resumed run keeps its config, so leave out --{flag}, or start a new run from it with -i.")
