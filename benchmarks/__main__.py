@@ -7,6 +7,8 @@ from benchmarks.harness import write_section
 
 # module.function, in the order of the page.
 BENCHMARKS = [
+    "suite.tasks",
+    "cartpole.solving",
     "cem.solving",
     "cem.throughput",
     "reinforce.solving",
@@ -27,8 +29,7 @@ BENCHMARKS = [
     "commands.speed",
     "corners.sweep",
     "startup.scripts",
-    "tuning.cartpole",
-    "tuning.pendulum",
+    "tuning.race",
     "tuning.configs",
     "tuning.workers",
     "tuning.overhead",

@@ -20,7 +20,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 IMAGES = ROOT / "docs" / "images"
 
 # Settings are tuned on seeds below 1000 only.
-FIRST_SEED = 1000
+FIRST_SEED = 3000
 
 
 def seeds(count: int) -> range:
@@ -88,8 +88,9 @@ def write_section(name: str, text: str, order: Sequence[str]) -> None:
     sections = {**dict(zip(parts[1::2], parts[2::2], strict=True)), name: text}
     head = (
         "# Benchmarks\n\n"
-        "`make benchmarks` measures everything on this page and rewrites it; `python -m benchmarks NAME` does one "
-        f"section. Peers are timed in the same run, on the same cores. Seeds start at {FIRST_SEED}, and no setting was "
-        f"tuned on them; a section says so where a failure on them led to new settings.\n\nHardware: {hardware()}.\n"
+        "`make benchmarks` measures this page again and rewrites it; `python -m benchmarks NAME` does one section. "
+        "Peers are timed on the same cores and, except in the first section, in the same run. Settings were tuned on "
+        "seeds below 1000 and are measured on others; a section says so where a failure on those led to new settings."
+        f"\n\nHardware: {hardware()}.\n"
     )
     PAGE.write_text(head + "".join(f"\n<!-- {key} -->\n{sections[key].strip()}\n" for key in order if key in sections))

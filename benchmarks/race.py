@@ -13,6 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 # How much the count of steps grows between evaluations, before and after a score has come near.
 FAR_SPACING, NEAR_SPACING = 1.25, 1.04
 MOST_SIDE_BY_SIDE = 100
+# Some envs, such as CliffWalking, have no time limit of their own.
+MOST_STEPS = 5000
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,10 @@ class Run:
 
     reached: bool = False
     steps: int = 0
+    episodes: int = 0
     seconds: float = 0.0
     score: float = np.nan
-    later_score: float = np.nan
+    later_score: float | None = None
 
 
 class Judge:
@@ -67,7 +70,7 @@ class Judge:
 
     def _play(self, model: BaseAlgorithm, n_episodes: int) -> list[float]:
         while len(self.envs) < n_episodes:
-            self.envs.append(self.make_env())
+            self.envs.append(gym.wrappers.TimeLimit(self.make_env(), MOST_STEPS))
             self.envs[-1].reset(seed=int(self.rng.integers(2**31)))
         observations = [env.reset()[0] for env in self.envs[:n_episodes]]
         scores, playing = [0.0] * n_episodes, set(range(n_episodes))
@@ -91,8 +94,14 @@ def act(model: BaseAlgorithm, observations: list) -> np.ndarray:
     return model.predict(batch, deterministic=True)[0]
 
 
-class _Finished(Exception):
+class Finished(Exception):
     """ARS ignores a callback's request to stop."""
+
+
+def _episodes_played(model: BaseAlgorithm) -> int:
+    if model._episode_num or not model.env.has_attr("get_episode_lengths"):
+        return model._episode_num
+    return sum(map(len, model.env.env_method("get_episode_lengths")))  # PPO and ARS leave it to their monitors.
 
 
 class _Referee(BaseCallback):
@@ -102,6 +111,8 @@ class _Referee(BaseCallback):
         self.run, self.is_near, self.start = Run(), False, clock()
 
     def _on_step(self) -> bool:
+        if self.n_calls % 1000 == 0 and not self.run.reached and self.clock() - self.start > 2 * self.cap + 1:
+            self._on_rollout_start()  # No update may ever come.
         return True
 
     def _on_rollout_start(self) -> None:
@@ -109,17 +120,17 @@ class _Referee(BaseCallback):
         if run.reached:
             if steps >= 2 * run.steps:
                 run.later_score = self.judge.mean_score(self.model, give_up=False)
-                raise _Finished
+                raise Finished
             return
         seconds = self.clock() - self.start
         episodes = self.model.ep_info_buffer
         self.is_near = self.is_near or bool(episodes and episodes[-1]["r"] >= task.near)
         if steps > run.steps * (NEAR_SPACING if self.is_near else FAR_SPACING) or seconds >= self.cap:
             run.steps, run.seconds, run.score = steps, seconds, self.judge.mean_score(self.model)
-            run.reached = run.score >= task.score
+            run.reached, run.episodes = run.score >= task.score, _episodes_played(self.model)
             self.is_near = self.is_near or run.score >= task.near
             if not self.carry_on if run.reached else seconds >= self.cap:
-                raise _Finished
+                raise Finished
             self.start = self.clock() - seconds
 
 
@@ -138,7 +149,7 @@ def race(
     """
     referee = _Referee(judge, cap, clock, carry_on)
     model = build()
-    with suppress(_Finished):
+    with suppress(Finished):
         model.learn(budget, referee)
     model.env.close()
     return referee.run

@@ -1,0 +1,28 @@
+"""The suite's tasks."""
+
+from benchmarks.race import Task
+
+TASKS = {
+    task.env_id: task
+    for task in [
+        Task("LunarLander-v3", 200, near=50, deviation=100, cap=90),
+        Task("LunarLanderContinuous-v3", 200, near=50, deviation=100, cap=80),
+        Task("Swimmer-v5", 300, near=200, deviation=20, cap=40),
+        Task("Hopper-v5", 2000, near=1100, deviation=500, cap=130),
+        Task("HalfCheetah-v5", 3000, near=2000, deviation=400, cap=170),
+        Task("BipedalWalker-v3", 250, near=100, deviation=100, cap=150),
+    ]
+}
+
+# Their scores lie close to the best possible, so 20 episodes would pass a poor policy by luck.
+SMALL_TASKS = {
+    task.env_id: task
+    for task in [
+        Task("FrozenLake-v1", 0.7, near=0.4, deviation=0.5, cap=20, n_episodes=500),
+        Task("CliffWalking-v1", -17, near=-50, deviation=5, cap=20),
+        Task("Blackjack-v1", -0.06, near=-0.15, deviation=1.5, cap=20, n_episodes=20_000),
+        Task("Taxi-v4", 7, near=-50, deviation=10, cap=20, n_episodes=200),
+        Task("Pendulum-v1", -200, near=-400, deviation=150, cap=20, n_episodes=100),
+        Task("Acrobot-v1", -100, near=-150, deviation=50, cap=20, n_episodes=100),
+    ]
+}
