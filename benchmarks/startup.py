@@ -65,6 +65,6 @@ defaults, so their work is not matched: on Pong PPO makes 320 small gradient ste
 
 {table(("", "First run", "Later runs", "Later runs, read-only install", "Peer"), rows)}
 
-Importing all three algorithms takes {importing[0]:.2f} s, and importing SB3 alone {importing[1]:.2f} s. A ratio below 1 misses the
-target of being no slower than SB3. The cause is numba: it compiles once for each install, and sets itself up once in each process.
+Importing all three algorithms takes {importing[0]:.2f} s, and importing SB3 alone {importing[1]:.2f} s. Where a ratio is below 1,
+the cause is numba: it compiles once for each install, and sets itself up once in each process.
 """

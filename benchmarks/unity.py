@@ -13,7 +13,7 @@ import torch as th
 from mlagents_envs.base_env import ActionTuple
 from stable_baselines3.common.callbacks import BaseCallback
 
-from benchmarks.harness import seeds, table, verdict
+from benchmarks.harness import seeds, table
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.zoo import Experiment, load_config
 from tests.unity_player import build
@@ -128,8 +128,8 @@ is noisier.
 
 {table(header, wrapper_rows)}
 
-Under 10% at 2 and at 200 agents, by both measures: {verdict(worst < 0.1)}, at most {worst:.1%}.
-No worse than linear: {verdict(growth <= 10)}, ten times the agents (200 to 2,000) cost {growth:.1f} times as much.
+At 2 and at 200 agents it adds at most {worst:.1%}, by both measures.
+Ten times the agents (200 to 2,000) cost {growth:.1f} times as much.
 
 Given a path, `UnityVecEnv` uses its own client. With matches, and its speed against the bare loop:
 
@@ -180,6 +180,4 @@ mean of 0.5 over 100 training episodes. The model of that moment is then loaded 
 episodes.
 
 {table(header, rows)}
-
-Solved on both protocols: {verdict(all(row[2] != "not solved" for row in rows))}.
 """

@@ -1,12 +1,14 @@
 """The bookkeeping of agents, on scripted `mlagents_envs` envs."""
 
+import itertools
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from mlagents_envs.base_env import ActionSpec, BaseEnv, BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_arena import MADDPG, Symmetry
+from sb3_arena import CEM, MADDPG, Symmetry
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.envs.unity import UnityError
 
@@ -298,3 +300,11 @@ def test_bad_arguments_leave_the_users_env_open(kwargs, complaint):
     with pytest.raises(ValueError, match=complaint):
         UnityVecEnv(script, **kwargs)
     assert not script.closed
+
+
+def test_cem_takes_an_open_env():
+    messages = itertools.cycle([[decide(1), decide(2)], [end(1, reward=1), end(2, reward=1), decide(1), decide(2)]])
+    script = Script()
+    script.messages = messages
+    model = CEM("MlpPolicy", UnityVecEnv(script), pop_size=4, seed=0).learn(40).learn(40)
+    assert model._n_updates > 0 and {episode["r"] for episode in model.ep_info_buffer} == {1}

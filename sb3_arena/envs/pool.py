@@ -15,6 +15,9 @@ class EnvPoolVecEnv(VectorEnvAdapter):
     :param kwargs: as for `envpool.make`.
     """
 
+    #: Seeding restarts the simulator, so an algorithm should not do it for every episode.
+    is_slow_to_seed = True
+
     def __init__(self, task: str, n_envs: int, **kwargs: Any) -> None:
         try:
             import envpool

@@ -53,6 +53,8 @@ class UnityVecEnv(VecEnv):
     """
 
     spec = None
+    #: Seeding restarts the simulator, so an algorithm should not do it for every episode.
+    is_slow_to_seed = True
 
     def __init__(
         self,
