@@ -74,11 +74,11 @@ def _headline(peer_runs: Rows) -> str:
 def _our_table() -> str:
     rows = []
     groups = _grouped(OUR_RUNS.find(), "env", "goal", "ours", "variant")
-    for (env_id, goal, name, variant), runs in sorted(groups.items(), key=lambda item: item[0][0] not in TASKS):
+    for (env_id, goal, name, variant), runs in sorted(groups.items(), key=lambda item: (item[0][0] not in TASKS, item[0])):
         task = env_id if variant == "plain" else f"{env_id}, {variant}"
         holding = _count(run["later_score"] >= goal for run in runs if run["later_score"] is not None)
         reached = _count(run["reached"] for run in runs)
-        rows.append((task, f"{goal:,}", name, reached, Median.of(runs), Median.of(runs, "steps"), holding))
+        rows.append((task, f"{goal:,g}", name, reached, Median.of(runs), Median.of(runs, "steps"), holding))
     if not rows:
         return ""
     counts = ", ".join(f"{key} {task.n_episodes:,}" for key, task in SMALL_TASKS.items() if task.n_episodes > 20)
@@ -116,8 +116,8 @@ and gives up when its mean is hopelessly short. "Over" marks a median that rests
 
 Ours are timed by the wall clock, from building the model. A peer's run is counted in steps and CPU seconds, on one core of a busy
 machine. Its time is those steps over its best rate on two idle cores, or those CPU seconds if they are fewer. The rate is taken over
-a few seconds at the start of training, and leaves out compilation and the random warm-up. SBX stands for SB3's PPO, TD3 and SAC where
-those have no row, since it made more steps a second in each pair that we timed.
+a few seconds at the start of training, and leaves out compilation and the random warm-up. Where SB3's PPO, TD3 or SAC has no row, SBX
+stands for it: in short runs on MuJoCo its PPO was somewhat quicker a step, and its TD3 and SAC about twice as quick.
 
 The runs are in `benchmarks/results/`. `python -m benchmarks.suite --help` tells how to measure any of them again, or another task.""",
     ]
