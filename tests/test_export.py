@@ -185,9 +185,10 @@ def test_ppo_mask_refuses_an_env_without_masks(cli):
     ],
 )
 def test_onnx_is_refused_where_it_could_not_play_as_the_model_does(env_id, values, message):
-    with Experiment(Config("reinforce", env_id, values)) as agent, pytest.raises(ValueError, match=message):
+    with Experiment(Config("reinforce", env_id, values)) as agent:
         agent.build()
-        exported(agent)
+        with pytest.raises(ValueError, match=message):
+            exported(agent)
     assert not Path("policy.onnx").exists()
 
 

@@ -233,6 +233,12 @@ def test_net_arch_takes_each_of_sb3s_forms(net_arch, actor, critic):
     assert [layer.out_features for layer in networks.value_net[::2]] == critic
 
 
+@pytest.mark.parametrize("algo", ["cem", "reinforce"])
+def test_a_default_section_serves_dict_observations(algo):
+    with Experiment(load_config(algo, "Blackjack-v1", hyperparams={"n_timesteps": 50})) as experiment:
+        assert list(experiment.build().observation_space) == ["0", "1", "2"]
+
+
 def frames_a_step(config):
     with Experiment(config) as experiment:
         env = experiment.training_env()

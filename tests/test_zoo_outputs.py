@@ -182,6 +182,10 @@ def test_plot_averages_seeds_and_names_what_differs(cli):
     cli("plot logs/cem -e Pendulum-v1 -x time -y length -o time.png")
     assert Path("time.png").read_bytes().startswith(b"\x89PNG")
     assert "finished an evaluation" in cli("plot -y eval", 1).err
+    np.savez(runs[0].evaluations, timesteps=[10, 20], results=[[1, 3], [5, 7]], ep_lengths=np.ones((2, 2)))
+    assert plot(runs, "curves.svg", y_axis="eval").axes[0].lines[0].get_xydata().tolist() == [[10, 2], [20, 6]]
+    runs[0].evaluations.write_bytes(runs[0].evaluations.read_bytes()[:300])
+    assert re.fullmatch(r".*evaluations\.npz is cut short or damaged.*\n", cli("plot -y eval", 1).err)
 
 
 class Terminal(io.StringIO):

@@ -31,7 +31,7 @@ from sb3_arena.zoo.configs.arguments import LINEAR_PREFIX, Signature, check_argu
 from sb3_arena.zoo.configs.classes import resolve_class
 from sb3_arena.zoo.configs.env_ids import env_spec, full_id, is_atari, is_unity, other_versions, section_names
 from sb3_arena.zoo.configs.expressions import expand
-from sb3_arena.zoo.configs.yaml_file import read_yaml
+from sb3_arena.zoo.configs.yaml_file import parse_number, read_yaml
 
 DEFAULT_TIMESTEPS = 100_000
 MAX_WRAPPERS = 100
@@ -193,7 +193,7 @@ class Config:
             check_count("frame_stack", self.frame_stack)
         for key, value in self.values.items():
             if isinstance(value, str) and value.startswith(LINEAR_PREFIX):
-                value = float(value.removeprefix(LINEAR_PREFIX))
+                value = parse_number(value.removeprefix(LINEAR_PREFIX))
             if self.algo not in OWN_ALGORITHMS and key in _STOCK_RANGES and isinstance(value, int | float):
                 check_number(key, value, **_STOCK_RANGES[key])
 
@@ -225,9 +225,11 @@ class Config:
         policy_class = self.policy if isinstance(self.policy, type) else aliases[self.policy or next(iter(aliases))]
         policy_signature = signature_of(policy_class, inherited=True)
         policy_signature = _without(policy_signature, "observation_space", "action_space", "lr_schedule")
-        net_arch = (self.values.get("policy_kwargs") or {}).get("net_arch")
-        if isinstance(net_arch, list) and len(net_arch) == 1 and isinstance(net_arch[0], dict):
-            self.values["policy_kwargs"]["net_arch"] = net_arch[0]  # SB3 still takes this form from before 1.8.
+        match self.values.get("policy_kwargs"):  # Two forms that SB3 takes, whatever a policy's annotation says.
+            case {"net_arch": [dict() as by_network]}:
+                self.values["policy_kwargs"]["net_arch"] = by_network
+            case {"net_arch": None}:
+                del self.values["policy_kwargs"]["net_arch"]
         policy_kwargs = self._nested("policy_kwargs", policy_signature)
         check_sizes(policy_kwargs)
         for network in hidden_layers(policy_kwargs.get("net_arch") or []):

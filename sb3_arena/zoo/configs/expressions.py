@@ -28,6 +28,10 @@ def _read(node: ast.expr | None, key: str, text: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"{key} is nested more than {MAX_DEPTH} levels deep.")
     match node:
+        case ast.Constant(value=int() as number) | ast.UnaryOp(operand=ast.Constant(value=int() as number)) if (
+            number.bit_length() > 1024
+        ):
+            raise ValueError(f"{key} holds a number beyond 1e308.")
         case ast.Constant(value=None | int() | float() | str() as value):
             return value
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3_arena.common.statistics import t_95
 from sb3_arena.zoo.configs.yaml_file import read_yaml
+from sb3_arena.zoo.runs.history import read_history
 from sb3_arena.zoo.runs.monitor_file import read_monitor_file
 from sb3_arena.zoo.runs.run_folder import RunFolder
 
@@ -53,10 +54,9 @@ def read_curve(run: RunFolder, x_axis: str, y_axis: str, window: int | None) -> 
     if y_axis == "eval":
         if x_axis != "steps":
             raise ValueError("Evaluations are recorded by step only. Use -x steps with -y eval.")
-        if not run.evaluations.exists():
-            return None
-        with np.load(run.evaluations) as file:
-            return smooth(file["timesteps"], file["results"].mean(1), window or 1)
+        history = dict(sorted(read_history(run.evaluations).items()))
+        scores = np.array([row["results"].mean() for row in history.values()])
+        return smooth(np.array(list(history)), scores, window or 1) if history else None
     episodes = read_episodes(run.path)
     count = len(episodes["reward"])
     return smooth(episodes[x_axis], episodes[y_axis], window or min(count // 20 + 1, 100)) if count else None

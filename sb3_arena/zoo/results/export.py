@@ -21,6 +21,9 @@ from sb3_arena.common.masks import MASK_KEY, MaskReader, mask_size, observed_mas
 from sb3_arena.common.normalizer import CLIP, MEAN, SCALE
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
+from sb3_arena.networks.layers import has_hooks
+from sb3_arena.networks.mlp import Mlp
+from sb3_arena.networks.pixels import PixelLayer
 from sb3_arena.networks.policies import ArenaPolicy, DensePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.zoo.configs.classes import import_extra
@@ -240,20 +243,36 @@ def _unchecked_distributions() -> Iterator[None]:
         th.distributions.Distribution.set_default_validate_args(__debug__)  # Torch's default.
 
 
+def _plain_actors(policy: BasePolicy) -> list[list[tuple[th.Tensor, th.Tensor]]] | None:
+    """For each actor, each layer's weights and biases; or None if these do not tell what the policy plays."""
+    if any(map(has_hooks, policy.modules())):
+        return None
+    if isinstance(policy, MaddpgPolicy):
+        return None if policy.overrides("inputs", "squash") else policy.plain_actors()
+    if isinstance(policy, PongPolicy) and policy.is_stock:
+        if (type(policy.hidden), type(policy.output)) != (PixelLayer, nn.Linear):
+            return None
+        return [[(policy.hidden_weights.T, policy.hidden_biases), (policy.output.weight, policy.output.bias)]]
+    if isinstance(policy, DensePolicy) and policy.is_stock and type(policy.net) is Mlp:
+        parts = policy.net.plain_parts()
+        return parts and [list(zip(parts[0][::2], parts[0][1::2], strict=True))]
+    return None
+
+
+def _has_wrapper_statistics(agent: Experiment) -> bool:
+    is_wrapped = any(issubclass(make.func, NormalizeObservation) for make in agent.config.env_wrappers)  # type: ignore[arg-type]
+    return is_wrapped or any(name.startswith("observations") for name in agent.statistics())
+
+
 def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
     """One state dict for each actor: ``fc1.weight``, ``fc1.bias``, ... and the ``input_*`` standardisation."""
     policy: Any = agent.model.policy
-    if isinstance(policy, MaddpgPolicy):
-        if (actors := policy.plain_actors()) is None:
-            raise ValueError("This actor is more than its weights. Export this agent with --format onnx.")
-    elif isinstance(policy, PongPolicy):
-        actors = [[(policy.hidden_weights.T, policy.hidden_biases), (policy.output.weight, policy.output.bias)]]
-    elif isinstance(policy, DensePolicy):
-        actors = [[(layer.weight, layer.bias) for layer in policy.net if isinstance(layer, nn.Linear)]]
-    else:
+    if not isinstance(policy, ArenaPolicy):
         raise ValueError("Plain state dicts are for cem, reinforce and maddpg. Export this agent with --format onnx.")
-    if any(name.startswith("observations") for name in agent.statistics()):
-        raise ValueError("A state dict cannot hold the config's `normalize`. Export this agent with --format onnx.")
+    if (actors := _plain_actors(policy)) is None:
+        raise ValueError("This policy computes more than its dense layers tell. Export it with --format onnx.")
+    if _has_wrapper_statistics(agent):
+        raise ValueError("A state dict cannot hold a wrapper's statistics. Export this agent with --format onnx.")
 
     n_inputs = actors[0][0][0].shape[1]
     if policy.normalizer is None:
