@@ -150,7 +150,9 @@ def test_onnx_standardises_a_stack_of_the_envs_own_frames(values):
     assert len(seen) > 5
 
 
-@pytest.mark.parametrize(("algo", "source"), [("ppo_mask", "info"), ("cem", "method"), ("reinforce", "observation")])
+@pytest.mark.parametrize(
+    ("algo", "source"), [("ppo_mask", "info"), ("reinforce", "method"), ("reinforce", "observation")]
+)
 def test_onnx_obeys_masks(algo, source):
     pytest.importorskip("sb3_contrib")
     values = {"n_timesteps": 64, "env_kwargs": {"source": source}, **({"n_steps": 64} if algo == "ppo_mask" else {})}

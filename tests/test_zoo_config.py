@@ -135,6 +135,7 @@ def test_a_broken_file_gets_one_line_with_the_cause(load, text, message):
         ("cem", {"n_envs": 1e30}, "n_envs is .*, and the limit is 16,384"),
         ("cem", {"pop_size": 1e9}, "the limit is 100,000"),
         ("dqn", {"buffer_size": 1e12}, "the limit is 1,000,000,000"),
+        ("dqn", {"batch_size": 1e7}, "batch_size x the hidden units"),
         ("ppo", {"frame_stack": 1e6}, "the limit is 1,000"),
         ("ppo", {"vec_env_wrapper": {"VecFrameStack": {"n_stack": 1e6}}}, "the limit is 1,000"),
         ("ppo", {"n_envs": 1e4, "n_steps": 1e6}, "n_steps x n_envs makes 10,000,000,000 values"),

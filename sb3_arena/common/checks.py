@@ -26,8 +26,8 @@ SIZE_LIMITS = {
         1_000: ("frame_stack", "n_stack", "stack_size"),
         16_384: ("n_envs", "n_eval_envs"),
         100_000: ("pop_size", "n_top", "n_delta", "n_quantiles"),
-        1_000_000: ("batch_size", "n_episodes", "n_eval_episodes", "stats_window_size"),
-        10_000_000: ("n_steps",),
+        1_000_000: ("n_episodes", "n_eval_episodes", "stats_window_size"),
+        10_000_000: ("batch_size", "n_steps"),
         1_000_000_000: ("buffer_size",),
     }.items()
     for name in names

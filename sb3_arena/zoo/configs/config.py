@@ -52,6 +52,7 @@ _ZOO_KEYS: dict[str, Any] = {
     "callback": str | dict | list | None,
 }
 _NOISE_KEYS: dict[str, Any] = {"noise_type": str | None, "noise_std": float}
+_USUAL_HIDDEN_UNITS = 256
 _AFTER_EVALUATION = (StopTrainingOnNoModelImprovement, StopTrainingOnRewardThreshold)
 _FLAGS = ("env", "seed", "verbose", "device", "tensorboard_log")
 
@@ -110,7 +111,7 @@ class Config:
         self.callbacks = [make for make in callbacks if make not in self.evaluation_callbacks]
         self._arguments = self._constructor_arguments()
         #: The policy's settings that the user chose, as opposed to those from an algorithm's default file.
-        self._chosen_policy = {"policy": self.policy} if self.policy else {}
+        self._chosen_policy: dict[str, Any] = {"policy": self.policy} if self.policy else {}
         self._chosen_policy.update(self._arguments.get("policy_kwargs", {}))
 
         # An overlay starts from these, since it may take away the wrapper that skips.
@@ -203,12 +204,12 @@ class Config:
         self.values[key] = check_arguments(signature, self.values[key], key, strict)
         return realise(signature, self.values[key])
 
-    def _makers(self, key: str) -> list[partial]:
-        """One function for each wrapper or callback under ``key``, with its arguments bound."""
+    def _makers(self, key: str) -> list[Any]:
+        """One `partial` for each wrapper or callback under ``key``, with its arguments bound."""
         entries = self.values.get(key) or []
         entries = entries if isinstance(entries, list) else [entries]
         check_count(f"The number of entries under {key}", len(entries), least=0, most=MAX_WRAPPERS)
-        makers: list[partial] = []
+        makers = []
         for entry in entries:
             if isinstance(entry, dict) and len(entry) != 1:
                 raise ValueError(f"Each {key} is one name, with its arguments indented below it, not {list(entry)}.")
@@ -232,7 +233,11 @@ class Config:
                 del self.values["policy_kwargs"]["net_arch"]
         policy_kwargs = self._nested("policy_kwargs", policy_signature)
         check_sizes(policy_kwargs)
-        for network in hidden_layers(policy_kwargs.get("net_arch") or []):
+        networks = hidden_layers(policy_kwargs.get("net_arch") or [])
+        if "buffer_size" in self._signature.types:  # A replay buffer gives as large a batch as it is asked for.
+            n_units = max(map(sum, networks.values())) or _USUAL_HIDDEN_UNITS
+            check_array_size("batch_size x the hidden units", self.values.get("batch_size") or 1, n_units)
+        for network in networks:
             if network and self.algo not in OWN_ALGORITHMS and policy_class in aliases.values():
                 critic = "vf" if issubclass(self.algorithm, OnPolicyAlgorithm) else "qf"
                 check_choice(f"{self.algo} net_arch key", network, ["pi", critic])  # SB3 would ignore any other.

@@ -260,14 +260,14 @@ def _plain_actors(policy: BasePolicy) -> list[list[tuple[th.Tensor, th.Tensor]]]
 
 
 def _has_wrapper_statistics(agent: Experiment) -> bool:
-    is_wrapped = any(issubclass(make.func, NormalizeObservation) for make in agent.config.env_wrappers)  # type: ignore[arg-type]
+    is_wrapped = any(issubclass(make.func, NormalizeObservation) for make in agent.config.env_wrappers)
     return is_wrapped or any(name.startswith("observations") for name in agent.statistics())
 
 
 def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
     """One state dict for each actor: ``fc1.weight``, ``fc1.bias``, ... and the ``input_*`` standardisation."""
     policy: Any = agent.model.policy
-    if not isinstance(policy, ArenaPolicy):
+    if not isinstance(agent.model.policy, ArenaPolicy):
         raise ValueError("Plain state dicts are for cem, reinforce and maddpg. Export this agent with --format onnx.")
     if (actors := _plain_actors(policy)) is None:
         raise ValueError("This policy computes more than its dense layers tell. Export it with --format onnx.")
