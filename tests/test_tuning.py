@@ -107,15 +107,15 @@ def test_a_run_plays_as_many_episodes_as_its_noise_needs_and_the_report_says_so(
     def run(noise):
         return TrialRunner(dial(level=10.0, noise=noise), Scoring("score", None, None, 1)).run([0]).runs[0]
 
-    steady, noisy = run(0.0), run(1.0)
-    assert steady["margin"] == 0 and steady["episodes"] < 50 < noisy["episodes"]
+    steady, noisy = run(0.0), run(2.0)
+    assert steady["margin"] == 0 and 2 * steady["episodes"] < noisy["episodes"]
     assert noisy["margin"] < 0.25 and noisy["score"] == pytest.approx(10, abs=0.4)
 
-    settings = {"env_kwargs": {"noise": 1.0}, "eval_episodes": None, "n_evaluations": 1, "n_seeds": 1, "verbose": 1}
+    settings = {"env_kwargs": {"noise": 2.0}, "eval_episodes": None, "n_evaluations": 1, "n_seeds": 1, "verbose": 1}
     result = tune_dial({"env_kwargs.level": [10]}, **settings)
     output, (low, high) = capsys.readouterr().out, (noisy["score"] + side * noisy["margin"] for side in (-1, 1))
     assert f"Trial 0: {noisy['score']:.2f} ({low:.2f} to {high:.2f})" in output
-    assert f"on {sum(run['episodes'] for run in result.best.runs)} episodes" in output
+    assert f"on {sum(run['episodes'] for run in result.best.runs):,} episodes" in output
     assert "--eval-episodes" not in output
 
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -135,9 +136,11 @@ def describe_trial(trial: FrozenTrial, outcome: Outcome) -> str:
     return f"Trial {trial.number}: {verdict:<28} {values}"
 
 
-def _replay(objective: Objective, path: Path, runs: list[Run], packages: list[str]) -> str:
+def _replay(objective: Objective, config: Config, path: Path, runs: list[Run], packages: list[str]) -> str:
     """The `train` command that repeats the first run with a score."""
-    config, scoring = objective.config, objective.scoring
+    scoring = objective.scoring
+    # Left to itself, `train` may start workers, which a trial does not.
+    may_start_workers = "n_workers" in signature(config.algorithm).parameters and "n_workers" not in config.values
     run = next((run for run in runs if run["score"] is not None), None)
     flags = {
         "--algo": config.algo,
@@ -145,6 +148,7 @@ def _replay(objective: Objective, path: Path, runs: list[Run], packages: list[st
         "-conf": path,
         "--seed": run["seed"] if run else objective.seeds[0],
         "--num-threads": 1,
+        "-params": "n_workers:1" if may_start_workers else None,
         "--eval-episodes": scoring.eval_episodes,
         "--target-score": scoring.target_score,
         "--eval-freq": None if scoring.target_score is None else scoring.eval_freq(config),
@@ -159,9 +163,9 @@ def _replay(objective: Objective, path: Path, runs: list[Run], packages: list[st
 
 
 def write_trial(trial: FrozenTrial, objective: Objective, folder: Path, packages: list[str]) -> str:
-    path = folder / f"trial_{trial.number}.yml"
-    write_yaml(path, {objective.config.env_id: objective.config_of(trial).values})
-    return f"Wrote {path}. {_replay(objective, path, trial.user_attrs.get('runs', []), packages)}"
+    path, config = folder / f"trial_{trial.number}.yml", objective.config_of(trial)
+    write_yaml(path, {config.env_id: config.values})
+    return f"Wrote {path}. {_replay(objective, config, path, trial.user_attrs.get('runs', []), packages)}"
 
 
 def _write_trials(path: Path, trials: list[FrozenTrial], keys: list[str]) -> None:
@@ -222,7 +226,7 @@ def write_report(result: Result, objective: Objective, order: list[FrozenTrial],
         _table((each.name, each) for each in result.finalists),
         f"\nWinner: {result.best.name}",
         *_verdict(result, scoring),
-        f"\n{_replay(objective, folder / 'best.yml', result.best.runs, packages)}",
+        f"\n{_replay(objective, result.config, folder / 'best.yml', result.best.runs, packages)}",
     ]
     text = "\n".join(lines)
     with atomic_write(folder / "report.txt") as file:

@@ -11,9 +11,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from sb3_arena.common.checks import check_choice
+from sb3_arena.common.cores import usable_cores
 from sb3_arena.common.signals import stop_signals_handled_by
 from sb3_arena.tuning.database import Database
 from sb3_arena.tuning.definition import read_definition, record_or_compare
@@ -24,7 +25,7 @@ from sb3_arena.tuning.options import SEEDS_PER_STAGE, Options
 from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_report, write_trial
 from sb3_arena.tuning.scoring import Scoring
 from sb3_arena.tuning.search import Search, is_whole, ranked
-from sb3_arena.tuning.workers import Workers, usable_cores
+from sb3_arena.tuning.workers import Workers
 from sb3_arena.zoo.configs.classes import import_packages
 from sb3_arena.zoo.configs.env_ids import folder_name, full_id
 

@@ -27,10 +27,6 @@ from sb3_arena.zoo.configs.env_ids import env_spec
 _SECONDS_TO_EXIT = 5
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def start_method() -> str:
     """A fork starts in milliseconds, where importing torch takes seconds. CUDA and macOS do not survive one."""
     return "fork" if sys.platform == "linux" and not th.cuda.is_available() else "spawn"
