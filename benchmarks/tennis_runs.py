@@ -46,8 +46,8 @@ class UntilSolved(BaseCallback):
     def _on_step(self) -> bool:
         run = self.run
         run.steps, run.seconds = self.num_timesteps, time.perf_counter() - self.start
-        for slot in self.locals["dones"].nonzero()[0]:
-            run.scores.append(self.locals["infos"][slot]["episode"]["r"])
+        for env in self.locals["dones"].nonzero()[0]:
+            run.scores.append(self.locals["infos"][env]["episode"]["r"])
             run.solved = run.episodes >= WINDOW and np.mean(run.scores[-WINDOW:]) >= SOLVED
             if run.solved or run.episodes == MAX_EPISODES:
                 return False
@@ -55,15 +55,16 @@ class UntilSolved(BaseCallback):
 
 
 def default_maddpg(seed: int, settings: dict[str, Any]) -> Run:
-    MADDPG("MlpPolicy", ENV_ID).learn(1000)  # Loads the compiled code.
+    MADDPG("MlpPolicy", ENV_ID).learn(1100)  # Loads the compiled code.
     watcher = UntilSolved()
     MADDPG("MlpPolicy", ENV_ID, seed=seed, **settings).learn(10**9, watcher)
     return watcher.run
 
 
-def few_episodes_maddpg(seed: int) -> Run:
+def configured_maddpg(seed: int, config_name: str) -> Run:
+    MADDPG("MlpPolicy", ENV_ID).learn(1100)
     watcher = UntilSolved()
-    with Experiment(load_config("maddpg", ENV_ID, "maddpg_few_episodes").overlay({"n_timesteps": 10**9}), seed) as run:
+    with Experiment(load_config("maddpg", ENV_ID, config_name).overlay({"n_timesteps": 10**9}), seed) as run:
         run.learn(watcher)
     return watcher.run
 
@@ -89,7 +90,7 @@ def trained_on(seed: int, interval: int) -> list[float]:
 
 
 class DecayingNoise(NormalActionNoise):
-    """MADDPG's noise schedule for an SB3 algorithm. SB3 gives each of the `n_envs` slots a copy."""
+    """MADDPG's noise schedule for an SB3 algorithm. SB3 gives each of the `n_envs` parallel envs a copy."""
 
     def __init__(self, shape: tuple[int, ...], std: float, floor: float, half_life: float, n_envs: int) -> None:
         super().__init__(np.zeros(shape), np.ones(shape))

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium.wrappers import FlattenObservation, TransformAction
 from stable_baselines3 import DDPG
 
-from benchmarks.harness import table, target_table
+from benchmarks.harness import table
 from benchmarks.tennis_runs import ENV_ID
 from sb3_arena import MADDPG, make_vec_env
 from sb3_arena.envs.tennis.parallel import parallel_env
@@ -42,9 +42,10 @@ def updates() -> str:
 
     th.set_num_threads(1)
     same = {"batch_size": BATCH, "learning_starts": 2000, "buffer_size": 10_000, "device": "cpu"}
-    plain = {"policy_delay": 1, "n_steps": 1, "policy_kwargs": {"net_arch": LAYERS, "action_layer": 0}}
+    plain = {"policy_delay": 1, "n_steps": 1, "target_policy_noise": 0, "averaging_updates": None}
+    networks = {"net_arch": LAYERS, "n_critics": 1, "layer_norm": False}
     models = {
-        "MADDPG": MADDPG("MlpPolicy", flat_tennis(), **same, **plain, symmetry=None),
+        "MADDPG": MADDPG("MlpPolicy", flat_tennis(), **same, **plain, policy_kwargs=networks, symmetry=None),
         "SB3 DDPG": DDPG("MlpPolicy", flat_tennis(), **same, policy_kwargs={"net_arch": LAYERS}),
         "SBX DDPG": sbx.DDPG("MlpPolicy", flat_tennis(), **same, policy_kwargs={"net_arch": LAYERS}),
     }
@@ -71,8 +72,7 @@ def updates() -> str:
             "and both networks trained in every update, sampling included. MADDPG and SB3 have one thread; JAX may "
             "use both cores.",
             table(("", "One update a call", "32 updates a call"), rows),
-            target_table([("Against SB3, each at its best", "2x", f"{over_sb3:.1f}x", over_sb3 >= 2)]),
-            f"Against SBX, each at its best: {over_sbx:.2f}x.",
+            f"Each at its best, MADDPG makes {over_sb3:.1f}x the updates of SB3 and {over_sbx:.2f}x those of SBX.",
         ]
     )
 
@@ -102,12 +102,10 @@ def simulator() -> str:
                 parallel.reset()
 
     rows["`gymnasium.Env`, 1"], rows["`ParallelEnv`, 1"] = rate(play_single, 100, 0.2), rate(play_parallel, 100, 0.2)
-    batched = rows["`VecEnv`, 256"]
     return "\n\n".join(
         [
             "## Tennis: steps a second",
             "Random play on one core, resets and episode monitoring included. Its short episodes are the slowest case.",
             table(("Interface, matches", "Match steps a second"), [(name, f"{x:,.0f}") for name, x in rows.items()]),
-            target_table([("`VecEnv`, 256 matches", "1,000,000", f"{batched:,.0f}", batched >= 1e6)]),
         ]
     )

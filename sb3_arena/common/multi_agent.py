@@ -1,6 +1,6 @@
 """The contract between multi-agent envs and algorithms.
 
-One slot is one match. Observations are a Box of (agents, values), actions likewise, and all agents finish together.
+One env is one match. Observations are a Box of (agents, values), actions likewise, and all agents finish together.
 The reward is the sum over agents. `info["agent_rewards"]` holds each one's on every step, and `info["match_score"]`
 the env's own score on the last. The env has an attribute `n_agents`. It may also declare a `symmetry`, and with
 `cooperative = True` that its agents are one team.
@@ -50,7 +50,7 @@ def joint_shapes(observation_space: spaces.Space, action_space: spaces.Space) ->
 
 
 def agent_rewards(rewards: np.ndarray, infos: Sequence[dict[str, Any]], n_agents: int) -> np.ndarray:
-    """Each agent's reward, (slots, agents). Where the env gives only one reward, the agents share it equally."""
+    """Each agent's reward, (envs, agents). Where the env gives only one reward, the agents share it equally."""
     if n_agents == 1:
         return np.asarray(rewards, np.float32)[:, None]
     if "agent_rewards" not in infos[0]:
@@ -61,9 +61,9 @@ def agent_rewards(rewards: np.ndarray, infos: Sequence[dict[str, Any]], n_agents
     gaps = abs(shares.sum(1) - rewards)
     if gaps.any() and not (gaps <= 1e-4 * abs(shares).sum(1)).all():
         check_finite("the env's rewards", gaps)
-        slot = gaps.argmax()
+        env = gaps.argmax()
         raise ValueError(
-            f"The reward, {rewards[slot]:g}, is not the sum of info['agent_rewards'], {shares[slot]}. "
+            f"The reward, {rewards[env]:g}, is not the sum of info['agent_rewards'], {shares[env]}. "
             "A wrapper that changes rewards must change both."
         )
     return shares

@@ -129,6 +129,11 @@ class MlpPolicy(ArenaPolicy):
         # Only such layers as dropout and batch norm care, and switching the mode takes a tenth of a small update.
         self._heeds_mode = not all(type(module) in _SAME_IN_ANY_MODE for module in list(self.modules())[1:])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) or name in vars(self):  # torch is slow to look up submodules.
+            vars(self)[name] = value
+
     def _check_settings(self) -> None:
         for name in "layer_norm", "normalize_observations", "normalize_images":
             check_flag(name, getattr(self, name))

@@ -108,8 +108,10 @@ class Mlp(nn.Sequential):
         activation = modules[self._period - 1] if len(modules) > 1 else _NO_ACTIVATION
         if type(activation) not in ACTIVATIONS and activation.state_dict():
             return None
-        parameters: list[Any] = [each for layer in modules[:: self._period] for each in (layer.weight, layer.bias)]
-        return parameters, activation
+        # torch takes as long to look up `layer.weight` as numpy takes to multiply a row by it.
+        tables = [layer._parameters for layer in modules[:: self._period]]
+        parameters: list[Any] = [table[name] for table in tables for name in _NAMES if table.get(name) is not None]
+        return (parameters, activation) if len(parameters) == 2 * len(tables) else None
 
     def plain_parts(self) -> tuple[list[th.Tensor], nn.Module] | None:
         """Each layer's weights and biases, and the activation; or None if these do not tell what the network does."""
@@ -144,6 +146,7 @@ class Mlp(nn.Sequential):
         return inputs
 
 
+_NAMES = "weight", "bias"
 _NO_ACTIVATION = nn.ReLU()
 
 

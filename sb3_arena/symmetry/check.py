@@ -94,7 +94,7 @@ def _play_at_random(env: VecEnv, n_steps: int, rng: np.random.Generator) -> tupl
     """Returns transitions, with actions in [-1, 1], and for each the number of its independent stretch of play."""
     n_agents = joint_shapes(env.observation_space, env.action_space)[0]
     low, high = env.action_space.low, env.action_space.high  # type: ignore[attr-defined]
-    slots, steps, stretches = np.arange(env.num_envs), [], []
+    envs, steps, stretches = np.arange(env.num_envs), [], []
     for step in range(max(n_steps // env.num_envs, STEPS_BETWEEN_RESETS)):
         if step % STEPS_BETWEEN_RESETS == 0:
             observations = np.asarray(env.reset())
@@ -103,7 +103,7 @@ def _play_at_random(env: VecEnv, n_steps: int, rng: np.random.Generator) -> tupl
         last = [info.get("terminal_observation", new) for info, new in zip(infos, new_observations, strict=True)]
         before, actions, after = (np.reshape(x, (env.num_envs, n_agents, -1)) for x in (observations, actions, last))
         steps.append((before.astype(np.float32), actions, agent_rewards(rewards, infos, n_agents), after, dones))
-        stretches.append(step // STEPS_BETWEEN_RESETS * env.num_envs + slots)
+        stretches.append(step // STEPS_BETWEEN_RESETS * env.num_envs + envs)
         observations = np.asarray(new_observations)
     return Transitions(*map(np.concatenate, zip(*steps, strict=True))), np.concatenate(stretches)
 
