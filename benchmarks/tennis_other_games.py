@@ -32,7 +32,7 @@ def spread_run(player: str, seed: int) -> tuple[float, float]:
     elif player.startswith("SB3"):
         env = VecNormalize(make_vec_env(SPREAD, 4, env_kwargs=env_kwargs), gamma=0.9)
         noise, scale = DecayingNoise((3, 5), 0.5, 0.15, 5000, n_envs=4), env.normalize_obs
-        settings = {"learning_starts": 1000, "batch_size": 128, "tau": 0.03, "gamma": 0.9, "n_steps": 3, "seed": seed}
+        settings = {"learning_starts": 1000, "batch_size": 128, "tau": 0.05, "gamma": 0.9, "n_steps": 3, "seed": seed}
         model = DDPG(
             "MlpPolicy", env, gradient_steps=2, action_noise=noise, policy_kwargs={"net_arch": [128, 128]}, **settings
         )

@@ -245,6 +245,13 @@ def test_the_rate_follows_either_attribute_and_action_noise_is_refused():
         model.learn(20)
 
 
+def test_a_number_as_the_rate_decays_with_the_updates_and_a_schedule_does_not():
+    model = small(learning_rate=LinearSchedule(0.001, 0.001, 1), critic_learning_rate=0.004, decay_after=5).learn(132)
+    model.train(1, 32)
+    assert model._n_updates == 21
+    assert [each.param_groups[0]["lr"] for each in (model.actor_optimizer, model.critic_optimizer)] == [0.001, 0.002]
+
+
 def test_short_calls_and_a_pickled_copy_learn_as_one_call_does():
     model = small()
     for _ in range(5):
@@ -480,7 +487,7 @@ def test_the_number_of_blas_threads_changes_nothing_and_is_put_back():
     for n_threads in 1, 2:
         with threadpool_limits(n_threads, "blas"):
             before = {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
-            weights.append(MADDPG("MlpPolicy", TENNIS, seed=0).learn(1100).policy.parameters_to_vector())
+            weights.append(MADDPG("MlpPolicy", TENNIS, seed=0).learn(400).policy.parameters_to_vector())
             assert all(
                 before.get(pool["filepath"], pool["num_threads"]) == pool["num_threads"] for pool in threadpool_info()
             )

@@ -22,6 +22,7 @@ sb3_arena/Tennis-v0: &tennis
   final_noise_std: 0.18
   noise_half_life: 1000
   target_policy_noise: 0
+  decay_after: null
   policy_kwargs:
     net_arch: [128, 128]
     action_layer: 1

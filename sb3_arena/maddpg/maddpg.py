@@ -77,6 +77,8 @@ class MADDPG(ArenaAlgorithm):
     :param target_noise_clip: the bound of that noise.
     :param averaging_updates: `predict` plays the actors' weights averaged over about this many of their updates,
         which is far steadier than their latest. None plays the latest.
+    :param decay_after: after this many updates, a learning rate that is a number falls as one over the square root of
+        their count, which lets the networks settle however long the run is. None keeps it fixed.
     """
 
     kind = "MADDPG"
@@ -89,14 +91,14 @@ class MADDPG(ArenaAlgorithm):
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 2e-3,
+        learning_rate: float | Schedule = 3e-3,
         critic_learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 1000,
+        learning_starts: int = 300,
         batch_size: int = 128,
-        tau: float = 0.03,
+        tau: float = 0.05,
         gamma: float = 0.99,
-        n_steps: int = 5,
+        n_steps: int = 4,
         updates_per_step: float = 0.25,
         opening_updates: int = 0,
         opening_share: float = 0.0,
@@ -123,6 +125,7 @@ class MADDPG(ArenaAlgorithm):
         target_policy_noise: float = 0.2,
         target_noise_clip: float = 0.5,
         averaging_updates: int | None = 500,
+        decay_after: int | None = 5000,
         _init_setup_model: bool = True,
     ) -> None:
         super().__init__(
@@ -164,6 +167,7 @@ class MADDPG(ArenaAlgorithm):
         self.target_policy_noise = target_policy_noise
         self.target_noise_clip = target_noise_clip
         self.averaging_updates = averaging_updates
+        self.decay_after = decay_after
         self.replay_buffer: JointReplay | None = None
         #: What "auto" means for the networks. The first env decides, and a saved model remembers.
         self.automatic = {"shared_actor": False, "team_reward": False}
@@ -393,13 +397,22 @@ class MADDPG(ArenaAlgorithm):
             return self._scheduled(self.noise_std)
         return self._faded(self.noise_std, self.final_noise_std, self.noise_half_life)
 
+    def _rate(self, setting: float | Schedule, progress_remaining: float) -> float:
+        if callable(setting):
+            return setting(progress_remaining)
+        if self.decay_after is None or self._n_updates <= self.decay_after:
+            return setting
+        return setting * math.sqrt(self.decay_after / self._n_updates)
+
     def lr_schedule(self, progress_remaining: float) -> float:  # type: ignore[override]
-        """`learning_rate` as a function. To change the rate during training, assign to either."""
-        return self.learning_rate(progress_remaining) if callable(self.learning_rate) else self.learning_rate
+        """The actors' rate. To change it during training, assign to this or to `learning_rate`."""
+        return self._rate(self.learning_rate, progress_remaining)
 
     def _update_learning_rates(self) -> None:
-        actor_rate = self._scheduled(self.lr_schedule)
-        critic_rate = actor_rate if self.critic_learning_rate is None else self._scheduled(self.critic_learning_rate)
+        progress_remaining = max(self._current_progress_remaining, 0.0)
+        actor_rate = critic_rate = self.lr_schedule(progress_remaining)
+        if self.critic_learning_rate is not None:
+            critic_rate = self._rate(self.critic_learning_rate, progress_remaining)
         update_learning_rate(self.actor_optimizer, actor_rate)
         update_learning_rate(self.critic_optimizer, critic_rate)
         self.logger.record("train/learning_rate", actor_rate)
@@ -431,8 +444,9 @@ class MADDPG(ArenaAlgorithm):
             check_number("critic_learning_rate", self._scheduled(self.critic_learning_rate), least=0)
         if self.noise_half_life is not None:
             check_number("noise_half_life", self.noise_half_life, above=0)
-        if self.averaging_updates is not None:
-            check_count("averaging_updates", self.averaging_updates)
+        for name in "averaging_updates", "decay_after":
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         check_array_size(
             "batch_size x an observation's values", self.batch_size, spaces.flatdim(self.observation_space)
         )

@@ -10,7 +10,13 @@ from sb3_arena.common.multi_agent import joint_shapes
 from sb3_arena.networks.mlp import hidden_sizes
 
 #: What was fixed then, or a default that the file does not hold.
-_SETTINGS = {"opening_steps": 70, "saturation_half_life": 700, "target_policy_noise": 0.0, "averaging_updates": None}
+_SETTINGS = {
+    "opening_steps": 70,
+    "saturation_half_life": 700,
+    "target_policy_noise": 0.0,
+    "averaging_updates": None,
+    "decay_after": None,
+}
 _POLICY_DEFAULTS = {
     "net_arch": (128, 128),
     "action_layer": 1,
