@@ -31,30 +31,12 @@ Layout = list[tuple[str, tuple[int, int, int]]]
 
 def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
     """Turn what a file of format 1 holds into today's form, in place. The model plays and learns as it did."""
-    for name, value in _SETTINGS.items():
-        entries.setdefault(name, value)
-    entries["policy_defaults"] = dict(_POLICY_DEFAULTS)
-    options = {**_POLICY_DEFAULTS, **entries["policy_kwargs"]}
+    entries.update(_SETTINGS, policy_defaults=dict(_POLICY_DEFAULTS))
+    options = {**_POLICY_DEFAULTS, **entries.get("policy_kwargs", {})}
     pi, qf = hidden_sizes(options["net_arch"], "pi", "qf", default=(128, 128))
     if isinstance(options["net_arch"], dict):
         entries["policy_kwargs"] = {**entries["policy_kwargs"], "net_arch": {"pi": pi, "qf": qf}}
 
-    policy = state_dicts["policy"]
-    for network, layout in _layouts(entries, pi, qf, options["action_layer"]).items():
-        for name in network, f"{network}_target":
-            policy.update(
-                {f"{name}.{key}": part for key, part in _split(policy.pop(f"{name}.weights"), layout).items()}
-            )
-        adam = state_dicts[f"{network}_optimizer"]
-        means, squares = (_split(adam[name], layout).values() for name in ("mean", "mean_square"))
-        state = {
-            number: {"step": adam["_extra_state"], "exp_avg": mean, "exp_avg_sq": square}
-            for number, (mean, square) in enumerate(zip(means, squares, strict=True))
-        }
-        state_dicts[f"{network}_optimizer"] = {"state": state, "param_groups": [{"params": list(state)}]}
-
-
-def _layouts(entries: dict[str, Any], pi: list[int], qf: list[int], action_layer: int) -> dict[str, Layout]:
     n_agents, n_observed, n_actions = joint_shapes(entries["observation_space"], entries["action_space"])
     shared_actor, team_reward = (
         entries["automatic"][name] if entries[name] == "auto" else entries[name]
@@ -63,15 +45,31 @@ def _layouts(entries: dict[str, Any], pi: list[int], qf: list[int], action_layer
     kind = entries["critic"]
     n_actors, n_seen = 1 if shared_actor else n_agents, 1 if kind == "local" else n_agents
     n_critics = {"central": 1, "per_agent": n_agents, "local": n_actors}[kind]
-    n_values = n_agents if kind == "central" and not team_reward else 1
-    actor, critic = [n_observed, *pi, n_actions], [n_seen * n_observed, *qf, n_values]
-    return {
-        "actor": [(f"mu.{2 * depth}", (n_actors, *sizes)) for depth, sizes in enumerate(pairwise(actor))],
-        "critic": [
-            (f"q.{2 * depth}", (n_critics, n_in + n_seen * n_actions * (depth == action_layer), n_out))
-            for depth, (n_in, n_out) in enumerate(pairwise(critic))
-        ],
+    n_outputs = n_agents if kind == "central" and not team_reward else 1
+    actor = [
+        (f"mu.{2 * depth}", (n_actors, *sizes)) for depth, sizes in enumerate(pairwise([n_observed, *pi, n_actions]))
+    ]
+    critic = [
+        (f"q.{2 * depth}", (n_critics, n_in + n_seen * n_actions * (depth == options["action_layer"]), n_out))
+        for depth, (n_in, n_out) in enumerate(pairwise([n_seen * n_observed, *qf, n_outputs]))
+    ]
+    # The actors' loss on a team's one value was divided by the number of agents.
+    _upgrade_network("actor", actor, state_dicts, gradient_scale=n_agents if kind == "central" and team_reward else 1)
+    _upgrade_network("critic", critic, state_dicts, gradient_scale=1)
+
+
+def _upgrade_network(network: str, layout: Layout, state_dicts: dict[str, Any], gradient_scale: int) -> None:
+    policy, adam = state_dicts["policy"], state_dicts[f"{network}_optimizer"]
+    for name in network, f"{network}_target":
+        parameters = _split(policy.pop(f"{name}.weights"), layout)
+        policy.update({f"{name}.{key}": tensor for key, tensor in parameters.items()})
+    means = _split(gradient_scale * adam["mean"], layout).values()
+    squares = _split(gradient_scale**2 * adam["mean_square"], layout).values()
+    state = {
+        number: {"step": adam["_extra_state"], "exp_avg": mean, "exp_avg_sq": square}
+        for number, (mean, square) in enumerate(zip(means, squares, strict=True))
     }
+    state_dicts[f"{network}_optimizer"] = {"state": state, "param_groups": [{"params": list(state)}]}
 
 
 def _split(flat: th.Tensor, layout: Layout) -> dict[str, th.Tensor]:
