@@ -13,9 +13,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 from torch.nn.utils import parameters_to_vector
@@ -210,6 +210,20 @@ def test_cnn_policy_learns_from_images_that_replay_keeps_as_bytes():
     model = MADDPG("CnnPolicy", env, **settings).learn(200)
     assert model.replay_buffer.observations.dtype == np.uint8
     assert model.predict(env.shown(1))[0][0] > model.predict(env.shown(-1))[0][0] + 0.3
+
+
+@pytest.mark.parametrize("options", [{}, {"features_extractor_class": CombinedExtractor}])
+def test_a_dict_of_observations_is_read_whole(options):
+    space = spaces.Dict(cue=spaces.Discrete(2, start=3), other=spaces.Box(0, 1, (2, 2)))
+
+    def shown(cue):
+        return {"cue": 3 + int(cue[0] > 0), "other": np.ones((2, 2), np.float32)}
+
+    env = DummyVecEnv([lambda: gym.wrappers.TransformObservation(Aim(), shown, space)])
+    env = VecNormalize(env, norm_obs_keys=["other"])
+    model = MADDPG("MultiInputPolicy", env, **{**SMALL, "policy_kwargs": options, "updates_per_step": 1}).learn(200)
+    low, high = (model.predict(env.normalize_obs(shown([cue])))[0][0] for cue in (0, 1))
+    assert low < -0.2 and high > 0.2
 
 
 @pytest.mark.parametrize(("low", "high", "answers"), [(-np.inf, np.inf, [-3, 3]), (-1, 1e10, [-1, 3])])

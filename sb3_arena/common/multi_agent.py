@@ -15,24 +15,25 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.checks import check_finite
+from sb3_arena.common.features import check_observation_space
 from sb3_arena.common.symmetry import Symmetry, as_symmetries
 
 
 def agent_observation_space(observation_space: spaces.Space, action_space: spaces.Space) -> spaces.Box:
-    """What one agent sees. Flat actions are one agent's, and it sees the whole observation."""
+    """What one agent sees. Flat actions are one agent's, and it sees all: as one row, if that is not a Box."""
     if not isinstance(action_space, spaces.Box) or len(action_space.shape) not in (1, 2):
         raise ValueError(
             "Continuous actions are needed: a Box of shape (agents, values), or (values,) for one agent, "
             f"not {action_space}."
         )
-    if not isinstance(observation_space, spaces.Box):
-        raise ValueError(
-            f"Observations must be a Box, not {observation_space}. "
-            "gymnasium.wrappers.FlattenObservation converts most others."
-        )
-    n_agents, shape = (1, *action_space.shape)[-2], observation_space.shape
+    n_agents = (1, *action_space.shape)[-2]
     if n_agents == 1:
-        return observation_space
+        check_observation_space(observation_space)
+        is_box = isinstance(observation_space, spaces.Box)
+        return observation_space if is_box else spaces.Box(-np.inf, np.inf, (spaces.flatdim(observation_space),))  # type: ignore[return-value]
+    if not isinstance(observation_space, spaces.Box):
+        raise ValueError(f"The observations of several agents must be a Box of (agents, ...), not {observation_space}.")
+    shape = observation_space.shape
     if len(shape) < 2 or shape[0] != n_agents:
         raise ValueError(
             f"Observations of shape {shape} and actions of shape {action_space.shape} disagree "

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
 from sb3_arena.maddpg.losses import own_action_only
@@ -32,6 +33,23 @@ def _extract(extractors: nn.ModuleList, observations: th.Tensor) -> th.Tensor:
     if len(extractors) == 1:
         return by_agent(extractors[0](observations.flatten(0, 1)), observations.shape[1])
     return th.stack([extractor(observations[:, agent]) for agent, extractor in enumerate(extractors)], 1)
+
+
+class FromRows(nn.Module):
+    """Hands a features extractor the parts of a Dict observation, which replay keeps as one row.
+
+    :param extractor: reads a dict of float tensors, with discrete values one-hot, as in SB3.
+    :param space: the observation space.
+    """
+
+    def __init__(self, extractor: nn.Module, space: spaces.Dict) -> None:
+        super().__init__()
+        self.extractor, self.sizes = extractor, [spaces.flatdim(part) for part in space.values()]
+        self.shapes = {key: part.shape if isinstance(part, spaces.Box) else (-1,) for key, part in space.items()}
+
+    def forward(self, rows: th.Tensor) -> th.Tensor:
+        parts = zip(self.shapes.items(), rows.split(self.sizes, 1), strict=True)
+        return self.extractor({key: part.reshape(rows.shape[0], *shape) for (key, shape), part in parts})
 
 
 def _start_near_zero(layer: Any) -> None:

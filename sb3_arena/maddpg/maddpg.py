@@ -14,6 +14,7 @@ from stable_baselines3.common.utils import update_learning_rate
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.archive import Source
 from sb3_arena.common.checks import check_array_size, check_choice, check_count, check_finite, check_flag, check_number
+from sb3_arena.common.features import as_batch, unflatten
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.envs.make import resolve_env
@@ -36,7 +37,7 @@ class MADDPG(ArenaAlgorithm):
     https://arxiv.org/abs/1706.02275. Twin critics, target smoothing and delayed actor updates are from TD3:
     Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477.
 
-    :param policy: "MlpPolicy", "CnnPolicy", or a subclass of either.
+    :param policy: "MlpPolicy" (or "MultiInputPolicy", which is the same), "CnnPolicy", or a subclass of either.
     :param env: an id or an env, with spaces of (agents, values). Flat actions are one agent's.
     :param learning_rate: the actors', and the critics' unless they have their own. A number or a schedule.
     :param critic_learning_rate: the critics'.
@@ -82,7 +83,11 @@ class MADDPG(ArenaAlgorithm):
     """
 
     kind = "MADDPG"
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy}
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "MultiInputPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+    }
     state_names = ("n_transitions", "largest_reward", "noise", "episode_steps")
     policy: MlpPolicy
     _upgrade_format_1 = staticmethod(upgrade_format_1)
@@ -315,8 +320,8 @@ class MADDPG(ArenaAlgorithm):
         flip_at_random(self.symmetries, self.rng, [before, after], actions, rewards)
         scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale
         if wrapper := self._vec_normalize_env:
-            shape = batch_size, *wrapper.observation_space.shape  # type: ignore[misc]
-            before, after = (np.asarray(wrapper.normalize_obs(each.reshape(shape))) for each in (before, after))
+            raw = (unflatten(each.reshape(batch_size, -1), self.observation_space) for each in (before, after))
+            before, after = (self.policy.rows(wrapper.normalize_obs(each)) for each in raw)
             rewards = wrapper.normalize_reward(rewards)
             scale = 1.0 if wrapper.norm_reward and self.reward_scale == "auto" else scale
         rewards = self._learned_rewards(rewards) * np.float32(scale)
@@ -328,28 +333,29 @@ class MADDPG(ArenaAlgorithm):
 
     def _explore(self) -> np.ndarray:
         """Actions (envs, agents, values) with bounds of -1 and 1: random at first, then the actors' own with noise."""
-        policy, observations = self.policy, np.asarray(self._last_obs)
-        policy.observe(observations)
+        policy, rows = self.policy, self.policy.rows(self._last_obs)
+        policy.observe(rows)
         if self.n_transitions < self.learning_starts:
             return self.rng.uniform(-1, 1, self.noise.shape).astype(np.float32)
         fresh = self.rng.standard_normal(self.noise.shape, np.float32)
         self.noise = next_noise(self.noise, fresh, PERSISTENCE[self.noise_type])
-        return policy.clip(policy.act(observations, policy.actor) + self.current_noise_std() * self.noise)
+        return policy.clip(policy.act(rows, policy.actor) + self.current_noise_std() * self.noise)
 
     def _remember(self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
         """Store a step as the env gave it, before any VecNormalize."""
         assert self.replay_buffer is not None
-        wrapper = self._vec_normalize_env
-        observations: Any = self._last_obs if wrapper is None else self._last_original_obs
+        wrapper, rows = self._vec_normalize_env, self.policy.rows
+        observations = rows(self._last_obs if wrapper is None else self._last_original_obs)
         raw_new_obs: Any = new_obs if wrapper is None else wrapper.get_original_obs()
         rewards = rewards if wrapper is None else wrapper.get_original_reward()
         rewards = agent_rewards(rewards, infos, self.policy.n_agents)
-        next_observations, terminated = raw_new_obs.copy(), dones.copy()
+        next_observations, terminated = rows(raw_new_obs).copy(), dones.copy()
         for env in dones.nonzero()[0].tolist():
             if (last := infos[env].get("terminal_observation")) is not None:
-                next_observations[env] = last if wrapper is None else wrapper.unnormalize_obs(last)
+                check_finite("the env's observations", next_observations[env])
+                last = last if wrapper is None else wrapper.unnormalize_obs(last)
+                next_observations[env] = rows(as_batch(last, self.observation_space)[0])[0]
                 terminated[env] = not infos[env].get("TimeLimit.truncated", False)
-                check_finite("the env's observations", raw_new_obs[env])
         check_finite("the env's observations", next_observations)
         if not math.isfinite(largest := float(abs(self._learned_rewards(rewards)).max())):
             check_finite("the env's rewards", largest)
@@ -477,12 +483,12 @@ class MADDPG(ArenaAlgorithm):
     def _prepare_replay(self) -> None:
         check_count("buffer_size, to hold a step of each env,", self.buffer_size, least=self.n_envs)
         wrapper = self._vec_normalize_env
-        if wrapper and wrapper.observation_space.shape != self.observation_space.shape:
+        if wrapper and _shapes(wrapper.observation_space) != _shapes(self.observation_space):
             raise ValueError(
                 "A wrapper around VecNormalize changes the observations' shape. "
                 "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itself."
             )
-        check_finite("the env's observations", self._last_obs)
+        check_finite("the env's observations", self.policy.rows(self._last_obs))
         self.symmetries = self._find_symmetries()
         self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
 
@@ -514,3 +520,7 @@ class MADDPG(ArenaAlgorithm):
         self.replay_buffer = replay_buffer
         rewards = self._learned_rewards(replay_buffer.rewards[: replay_buffer.size()])
         self.largest_reward = max(self.largest_reward, float(abs(rewards).max(initial=0)))
+
+
+def _shapes(space: spaces.Space) -> Any:
+    return [part.shape for part in space.values()] if isinstance(space, spaces.Dict) else space.shape

@@ -12,16 +12,17 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_arena.common.checks import check_count, check_finite, check_flag
 from sb3_arena.common.encoding import saved_as
-from sb3_arena.common.features import as_batch
+from sb3_arena.common.features import as_batch, count_one_hots, flatten, unflatten
 from sb3_arena.common.heads import UNBOUNDED_FROM, Gaussian, action_scale
 from sb3_arena.common.multi_agent import agent_observation_space, joint_shapes
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
-from sb3_arena.maddpg.actor_critic import Actor, Critic, CriticKind
+from sb3_arena.maddpg.actor_critic import Actor, Critic, CriticKind, FromRows
 from sb3_arena.networks.layers import has_hooks, in_numpy, in_pieces
 from sb3_arena.networks.mlp import Mlp, NetArch, StackedLinear, hidden_sizes
 from sb3_arena.networks.policies import ArenaPolicy
@@ -47,7 +48,7 @@ class MlpPolicy(ArenaPolicy):
     `MADDPG` supplies the first six arguments, and `policy_kwargs` the rest. To change a network, override `make_actor`
     or `make_critic`: what the new module computes is trained, played and exported.
 
-    :param observation_space: a Box of (agents, ...), or one agent's.
+    :param observation_space: a Box of (agents, ...), or one agent's, which may be a Dict.
     :param action_space: a Box of (agents, values), or one agent's.
     :param shared_actor: one actor for all agents.
     :param critic_kind: "central", "per_agent" or "local".
@@ -121,7 +122,9 @@ class MlpPolicy(ArenaPolicy):
         self.input_scale = 1 / 255 if self.reads_images and normalize_images else 1.0
         # Agents that share an actor must share its statistics, or one observation would mean two things.
         self.n_inputs = self.n_actors * observation_size
-        self.normalizer = Normalizer(self.n_inputs) if normalize_observations and not self.reads_images else None
+        # Standardising would blow up the pixels and one-hot values that seldom change.
+        is_standardized = normalize_observations and not (self.reads_images or count_one_hots(observation_space))
+        self.normalizer = Normalizer(self.n_inputs) if is_standardized else None
 
         self.actor, self.critic = self.make_actor(), self.make_critic()
         self.actor_target, self.critic_target = _follower(self.actor), _follower(self.critic)
@@ -150,10 +153,14 @@ class MlpPolicy(ArenaPolicy):
         """`count` features extractors, or none if they would only flatten; and the number of one agent's features."""
         if self.features_extractor_class is FlattenExtractor and not self.features_extractor_kwargs:
             return [], math.prod(self.agent_space.shape)
+        space = self.agent_space if self.n_agents > 1 else self.observation_space
         extractors: list[Any] = [
-            self.features_extractor_class(self.agent_space, **self.features_extractor_kwargs) for _ in range(count)
+            self.features_extractor_class(space, **self.features_extractor_kwargs) for _ in range(count)
         ]
-        return extractors, extractors[0].features_dim
+        n_features = extractors[0].features_dim
+        return [FromRows(each, space) for each in extractors] if isinstance(
+            space, spaces.Dict
+        ) else extractors, n_features
 
     def make_actor(self) -> nn.Module:
         """Inputs (n, agents, *shape) -> outputs before tanh (n, agents, action values)."""
@@ -212,23 +219,23 @@ class MlpPolicy(ArenaPolicy):
             self.actor.train(training)
             self.critic.train(training)
 
-    def _rows(self, observations: np.ndarray) -> np.ndarray:
-        rows = observations.reshape(-1, self.n_inputs)
-        return rows.astype(np.float32) if rows.dtype == np.float16 else rows  # Numba has no half precision.
+    def rows(self, observations: Any) -> np.ndarray:
+        """n observations -> one row each, unscaled, which is the form to store them in."""
+        if isinstance(self.observation_space, spaces.Box) and observations.dtype == np.float32:
+            return observations.reshape(len(observations), -1)  # VecNormalize gives floats for a Box of integers.
+        return flatten(observations, self.observation_space)
 
-    def observe(self, observations: np.ndarray) -> None:
-        """Take observations met in training into the normaliser's statistics."""
+    def observe(self, rows: np.ndarray) -> None:
+        """Take rows met in training into the normaliser's statistics."""
         if (normalizer := self.normalizer) is not None:
-            normalizer.update(self._rows(observations))
+            normalizer.update(rows.reshape(-1, self.n_inputs))
 
-    def inputs(self, observations: Any) -> Any:
-        """n observations, as an array or a tensor -> what the networks read, (n, agents, *shape), as the same."""
-        normalizer = self.normalizer
-        if isinstance(observations, np.ndarray):
-            rows = self._rows(observations)
+    def inputs(self, rows: Any) -> Any:
+        """n rows, as an array or a tensor -> what the networks read, (n, agents, *shape), as the same."""
+        normalizer, rows = self.normalizer, rows.reshape(-1, self.n_inputs)
+        if isinstance(rows, np.ndarray):
             rows = rows.astype(np.float32) * self.input_scale if normalizer is None else normalizer.standardize(rows)
         else:
-            rows = observations.reshape(-1, self.n_inputs)
             rows = rows.float() * self.input_scale if normalizer is None else normalizer(rows)
         return rows.reshape(-1, self.n_agents, *self.agent_space.shape)
 
@@ -253,21 +260,23 @@ class MlpPolicy(ArenaPolicy):
         """Bring actions with noise back within their bounds."""
         return np.minimum(np.maximum(actions, self.lowest), self.highest)
 
-    def forward(self, observations: th.Tensor, action_masks: None = None) -> th.Tensor:
+    def forward(self, observations: PyTorchObs, action_masks: None = None) -> th.Tensor:
         """Observations -> the env's actions, wholly in torch. Continuous actions have no masks."""
-        return self.head.to_action(self.squash(self.played_actor(self.inputs(observations))), th)
+        inputs = self.inputs(flatten(observations, self.observation_space, th))
+        return self.head.to_action(self.squash(self.played_actor(inputs)), th)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         return self(observation)
 
-    def act(self, observations: np.ndarray, actor: nn.Module) -> np.ndarray:
-        """n observations -> the actor's actions (n, agents, values), on the scale where bounds are -1 and 1."""
+    def act(self, rows: np.ndarray, actor: nn.Module) -> np.ndarray:
+        """n rows -> the actor's actions (n, agents, values), on the scale where bounds are -1 and 1."""
         if self._has_own_forward():
             with th.no_grad():
-                played = self._predict(th.as_tensor(observations, device=self.device), deterministic=True)
+                observations = obs_as_tensor(unflatten(rows, self.observation_space), self.device)
+                played = self._predict(observations, deterministic=True)
             actions = self._scaled(played.numpy(force=True))
         else:
-            actions = self.squash(in_numpy(actor)(self.inputs(observations)), np)
+            actions = self.squash(in_numpy(actor)(self.inputs(rows)), np)
         check_finite("the actor's actions", actions, "Check the observations, or lower learning_rate")
         return actions
 
@@ -280,7 +289,9 @@ class MlpPolicy(ArenaPolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As with SB3's DDPG, there is no noise outside training, whatever `deterministic` is."""
         observations, was_batch = as_batch(observation, self.observation_space)
-        actions = self.head.to_action(in_pieces(lambda piece: self.act(piece, self.played_actor), observations))
+        actions = self.head.to_action(
+            in_pieces(lambda rows: self.act(rows, self.played_actor), self.rows(observations))
+        )
         return (actions if was_batch else actions[0]), state
 
 
