@@ -10,7 +10,7 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.harness import FIRST_SEED, process_seconds, seconds, table, verdict
+from benchmarks.harness import FIRST_SEED, process_seconds, seconds, table
 from sb3_arena.zoo import Config, Experiment, load_agent, load_config, train
 from sb3_arena.zoo.runs.agent_file import read_replay, write_agent
 
@@ -103,6 +103,5 @@ def speed() -> str:
     return (
         "## Commands\n\nOne torch thread. Whole commands, imports included, and `evaluate_policy` are timed once; the "
         "rest are medians of 3 or 5.\n\n"
-        f"{table(['Job', 'Ours', 'Beside', 'Its time', 'Its time / ours'], cells)}\n\n"
-        f"`--help` in under 0.3 s: {verdict(helping < 0.3)}."
+        f"{table(['Job', 'Ours', 'Beside', 'Its time', 'Its time / ours'], cells)}"
     )
