@@ -29,6 +29,7 @@ from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.runs.evaluation import seeded_play
 from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.normalization import standardize_observations
 
 # Rounding is usually near 1e-6. A graph that is really wrong is off by far more than this.
 _MOST_ROUNDING = 1e-3
@@ -261,7 +262,7 @@ def _plain_actors(policy: BasePolicy) -> list[list[tuple[th.Tensor, th.Tensor]]]
 
 def _has_wrapper_statistics(agent: Experiment) -> bool:
     is_wrapped = any(issubclass(make.func, NormalizeObservation) for make in agent.config.env_wrappers)
-    return is_wrapped or any(name.startswith("observations") for name in agent.statistics())
+    return is_wrapped or standardize_observations(agent.statistics())
 
 
 def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
