@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import gym as old_gym
 import gymnasium as gym
@@ -104,8 +105,9 @@ def test_reused_arrays_do_no_harm_in_a_process():
 @pytest.mark.parametrize("route", list(ROUTES)[:4])
 def test_a_reward_may_be_an_array_of_one_element(route):
     check_counts(ROUTES[route](lambda: Thrifty(reward=np.ones(1))))
-    with pytest.raises(ValueError, match="reward must be one number, and the env gave 2"):
-        check_counts(ROUTES[route](lambda: Thrifty(reward=np.ones(2))))
+    for reward in np.ones(2), None, {"agent": 1}:
+        with pytest.raises(ValueError, match="reward must be one number"):
+            check_counts(ROUTES[route](partial(Thrifty, reward=reward)))
 
 
 def test_steps_are_those_of_sb3s_own_vec_env():

@@ -1,6 +1,8 @@
 """Make what an env returns safe to keep: arrays and infos of our own, and rewards that are numbers."""
 
+import reprlib
 from copy import deepcopy
+from numbers import Number
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +13,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from sb3_arena.common.nesting import flat_space, leaves
 from sb3_arena.common.vec_wrapper import TransparentWrapper
 
-_IMMUTABLE = {bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64}
+_NUMBERS = {bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64}
+_IMMUTABLE = {*_NUMBERS, str, type(None)}
 
 
 def copied(value: Any) -> Any:
@@ -28,18 +31,19 @@ def copied(value: Any) -> Any:
 
 def plain_rewards(rewards: Any, n_envs: int) -> np.ndarray:
     """Return a new array with one number for each env, from numbers or from arrays of one element."""
-    values = np.array(rewards, np.float64)
-    if values.size != n_envs:
+    values = np.asarray(rewards)
+    if values.size != n_envs or values.dtype.kind not in "biuf":
         raise ValueError(
-            f"A reward must be one number, and the env gave {values.size / n_envs:g}. Return their sum, and put "
-            "each agent's own reward, if there are several agents, in info['agent_rewards']."
+            f"A reward must be one number, and the env gave {reprlib.repr(rewards)}. With several agents, return "
+            "the sum, and put each agent's own reward in info['agent_rewards']."
         )
-    return values.reshape(n_envs)
+    return values.reshape(n_envs).astype(np.float64)
 
 
 def plain_reward(reward: Any) -> float:
     """Return a number, from a number or from an array of one element."""
-    return float(reward) if type(reward) in _IMMUTABLE else plain_rewards(reward, 1).item()
+    is_number = type(reward) in _NUMBERS or isinstance(reward, Number)  # The first test is the quick one.
+    return float(reward) if is_number else plain_rewards(reward, 1).item()
 
 
 class PlainSteps(gym.Wrapper):

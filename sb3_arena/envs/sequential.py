@@ -34,6 +34,6 @@ class SequentialVecEnv(DummyVecEnv):
 
     def _obs_from_buf(self) -> Any:
         if None in self.buf_obs:
-            return self.buf_obs[None].copy()
+            return self.buf_obs[None].copy()  # type: ignore[index]
         observations = {key: values.copy() for key, values in self.buf_obs.items()}
         return tuple(observations.values()) if isinstance(self.observation_space, spaces.Tuple) else observations
