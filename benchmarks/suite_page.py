@@ -74,7 +74,9 @@ def _headline(peer_runs: Rows) -> str:
 def _our_table() -> str:
     rows = []
     groups = _grouped(OUR_RUNS.find(), "env", "goal", "ours", "variant")
-    for (env_id, goal, name, variant), runs in sorted(groups.items(), key=lambda item: (item[0][0] not in TASKS, item[0])):
+    for (env_id, goal, name, variant), runs in sorted(
+        groups.items(), key=lambda item: (item[0][0] not in TASKS, item[0])
+    ):
         task = env_id if variant == "plain" else f"{env_id}, {variant}"
         holding = _count(run["later_score"] >= goal for run in runs if run["later_score"] is not None)
         reached = _count(run["reached"] for run in runs)
