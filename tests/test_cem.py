@@ -1,152 +1,230 @@
 import tracemalloc
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+import yaml
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_arena import CEM, make_vec_env
-from sb3_arena.cem.distribution import draw, refit
-from sb3_arena.cem.population import Generation
+from sb3_arena.cem.distribution import draw, parent_shares, refit, twin_correlation
+from sb3_arena.common.normalizer import Normalizer
 from tests.toy_envs import Probe
+
+pytestmark = pytest.mark.filterwarnings("ignore:No generation ended")
 
 
 def test_refit_by_hand():
-    mean, std = refit(np.array([[1.0, 2.0], [7.0, 2.0]]), extra_std=np.array([4.0, 0.5]))
-    assert mean.tolist() == [4, 2]
-    assert std.tolist() == [5, 0.5]  # The parents' deviations are 3 and 0.
+    candidates, shares = np.array([[1.0, 2.0], [99.0, 99.0], [7.0, 2.0]]), np.array([0.5, 0, 0.5])
+    mean, std = refit(candidates, shares, np.array([1.0, 3.5]), extra_std=np.array([4.0, 0.5]), smoothing=0)
+    assert (mean.tolist(), std.tolist()) == ([4, 2], [5, 0.5])  # The parents' standard deviations are 3 and 0.
+    _, std = refit(candidates, shares, np.array([35.0, 3.5]), extra_std=np.array([4.0, 0.5]), smoothing=0.5)
+    assert std.tolist() == [25, 2.5]
 
 
-def test_draws_of_many_weights_follow_the_distribution_and_the_seed():
-    mean, std = np.tile(np.float32([1, -2]), 20_000), np.tile(np.float32([0.5, 3]), 20_000)
-    rng = np.random.default_rng(0)
-    first, second = draw(mean, std, 2, rng), draw(mean, std, 2, rng)
-    np.testing.assert_allclose(first.reshape(-1, 2).mean(0), [1, -2], atol=0.05)
-    np.testing.assert_allclose(first.reshape(-1, 2).std(0), [0.5, 3], atol=0.05)
-    assert (first == draw(mean, std, 2, np.random.default_rng(0))).all()
-    assert (first != second).mean() > 0.99
-
-
-def test_draws_follow_the_distribution():
-    candidates = draw(np.array([1, -2]), np.array([0.5, 3]), 20_000, np.random.default_rng(0))
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_draws_follow_the_distribution(mirrored):
+    candidates = draw(np.float32([1, -2]), np.float32([0.5, 3]), 20_000, np.random.default_rng(0), mirrored)
     np.testing.assert_allclose([candidates.mean(0), candidates.std(0)], [[1, -2], [0.5, 3]], atol=0.05)
+    assert np.allclose(candidates[:10_000] + candidates[10_000:], [2, -4], atol=1e-5) == mirrored
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_parents_are_the_best(seed):
-    scores = np.random.default_rng(seed).normal(size=30)
-    generation = Generation.empty(pop_size=30, n_top=4, n_weights=1)
-    for candidate, score in enumerate(scores):
-        generation.rank(np.array([candidate]), score, is_member=True)
-    assert set(generation.parents[:, 0]) == set(scores.argsort()[-4:])
+def test_shares_by_hand():
+    assert parent_shares(np.array([1, 9, 3, 7]), 2, weighted=False).tolist() == [0, 0.5, 0, 0.5]
+    first, second = np.log([2.5, 1.25]) / np.log(2.5 * 1.25)
+    np.testing.assert_allclose(parent_shares(np.array([1, 9, 3, 7]), 2, weighted=True), [0, first, 0, second])
 
 
-def test_a_tie_for_first_place_makes_parents_of_all_who_share_it():
-    generation = Generation.empty(pop_size=8, n_top=2, n_weights=1)
-    for scores, expected in ([5, 1, 5, 5], [0, 2, 3]), ([9, 5], [4, 2]):
-        for score in scores:
-            generation.rank(np.array([generation.n_scored]), score, is_member=True)
-        assert generation.best()[:, 0].tolist() == expected
+def test_equal_scores_get_equal_shares():
+    assert parent_shares(np.array([5, 1, 5, 5, 5]), 2, weighted=True).tolist() == [0.25, 0, 0.25, 0.25, 0.25]
+    assert parent_shares(np.array([9, 5, 5, 1]), 2, weighted=False).tolist() == [0.5, 0.25, 0.25, 0]
 
 
-@pytest.mark.parametrize("activation_fn", [th.nn.Tanh, th.nn.ReLU, th.nn.Sigmoid, th.nn.GELU])
+def test_twins_that_score_alike_show_luck():
+    assert [twin_correlation(np.array(scores)) for scores in ([1, 5, 1, 5], [1, 5, 5, 1], [2, 2, 2, 2])] == [1, -1, 0]
+
+
+def test_statistics_gathered_apart_equal_those_gathered_together():
+    first, second, third = np.random.default_rng(0).normal([1e6, 0, 3], [1, 1e-9, 0], (3, 50, 3))
+    together, own, other = Normalizer(3), Normalizer(3), Normalizer(3)
+    together.update(np.vstack([first, second, third]))
+    for rows in [first], [second, third]:
+        before = own.statistics.copy()
+        for part in rows:
+            other.statistics = before.copy()
+            other.update(part)
+            own.update_as(before, other.statistics)
+    np.testing.assert_allclose(own.statistics, together.statistics, rtol=1e-7)
+
+
+@pytest.mark.parametrize("activation_fn", [th.nn.Tanh, th.nn.ReLU, th.nn.GELU, th.nn.PReLU])
 @pytest.mark.parametrize("net_arch", [[], [5], [4, 3]])
-def test_the_batched_pass_equals_each_candidate_in_torch(net_arch, activation_fn):
+def test_the_population_plays_as_each_candidate_does_in_torch(net_arch, activation_fn):
     env = Probe(action_space=spaces.Box(-1, 1, (2,)))
     model = CEM("MlpPolicy", env, policy_kwargs={"net_arch": net_arch, "activation_fn": activation_fn})
     rng = np.random.default_rng(0)
-    candidates, features = rng.standard_normal((6, len(model.std)), "f"), rng.standard_normal((6, 3), "f")
-    for candidate, row, outputs in zip(
-        candidates, features, model.policy.population_actor(candidates)(features), strict=True
-    ):
+    candidates, rows = rng.standard_normal((6, len(model.std)), "f"), rng.standard_normal((6, 3), "f")
+    for candidate, row, outputs in zip(candidates, rows, model.policy.population_actor(candidates)(rows), strict=True):
         model.policy.load_from_vector(candidate)
-        np.testing.assert_allclose(model.policy.outputs_from(th.from_numpy(row[None]))[0], outputs, atol=1e-5)
+        np.testing.assert_allclose(model.policy.outputs(th.from_numpy(row[None]))[0].detach(), outputs, atol=1e-5)
 
 
-class Audit(BaseCallback):
-    """Keeps its own books: for each candidate, known by its first weight, the raw rewards of each episode."""
+class Generations(BaseCallback):
+    """Keeps each generation, and the records of the episodes that ended in it."""
 
     def __init__(self):
         super().__init__()
-        self.episodes, self.generations = {}, []
+        self.all, self.episodes = [], []
 
     def _on_rollout_end(self):
-        self.generations.append(self.model.generation)
+        self.all.append(self.model.generation)
 
     def _on_step(self):
+        self.episodes += [info["episode"] for info in self.locals["infos"] if "episode" in info]
         return True
 
-    def watch(self, env):
-        step = env.step
 
-        def audited_step(actions):
-            names = self.model.players.weights[:, 0].tolist()
-            result = step(actions)
-            for name, reward, done in zip(names, env.get_original_reward(), result[2], strict=True):
-                episodes = self.episodes.setdefault(name, [[]])
-                episodes[-1].append(reward)
-                if done:
-                    episodes.append([])
-            return result
+class Diary(gym.Wrapper):
+    """Notes the first observation and the rewards of each episode in which a step was made."""
 
-        env.step = audited_step
+    def __init__(self, env):
+        super().__init__(env)
+        self.episodes = []
 
+    def reset(self, **kwargs):
+        observation, info = self.env.reset(**kwargs)
+        self.first = observation
+        return observation, info
 
-@pytest.mark.parametrize("n_slots", [1, 3, 8, 20])
-def test_candidates_are_scored_on_whole_raw_episodes_of_their_own(n_slots):
-    env, audit = VecNormalize(make_vec_env("CartPole-v1", n_slots, env_kwargs={"max_episode_steps": 60})), Audit()
-    audit.watch(env)
-    CEM("MlpPolicy", env, pop_size=8, n_top=3, n_eval_episodes=2, alive_bonus_offset=-0.5, seed=0).learn(8000, audit)
-    assert len(audit.generations) >= 2
-    for generation in audit.generations:
-        assert generation.n_scored == 8 if n_slots == 1 else generation.n_scored >= 8
-        for parent, score in zip(generation.parents, generation.parent_scores, strict=True):
-            first, second, nothing = audit.episodes[parent[0].item()]
-            assert (score, nothing) == ((sum(first) + sum(second)) / 2 * 0.5, [])
-    # No slot waits: only the candidates in play at the end have not been scored.
-    assert sum(len(episodes) < 3 for episodes in audit.episodes.values()) <= n_slots
+    def step(self, action):
+        if self.first is not None:
+            self.episodes.append((self.first.tolist(), []))
+        result, self.first = self.env.step(action), None
+        self.episodes[-1][1].append(result[1])
+        return result
 
 
-def test_a_generation_waits_for_its_slowest_member():
-    env = DummyVecEnv([lambda: Probe(length=2), lambda: Probe(length=50)])
-    model = CEM("MlpPolicy", env, pop_size=4, seed=0)
+def test_candidates_are_scored_on_raw_episodes_of_their_own_and_twins_share_starts():
+    env, generations = Diary(gym.make("CartPole-v1")), Generations()
+    wrapped = VecNormalize(DummyVecEnv([lambda: env]))
+    CEM("MlpPolicy", wrapped, pop_size=6, n_eval_episodes=2, initial_horizon=20, seed=0).learn(300, generations)
+    starts, rewards = zip(*env.episodes[:12], strict=True)
+    assert starts[:6] == starts[6:] and len(set(map(tuple, starts))) == 6
+    lengths = np.reshape([len(each) for each in rewards], (6, 2))
+    assert lengths.min() < lengths.max() == 20
+    np.testing.assert_array_equal(generations.all[0].tally[:3], [lengths.sum(1), lengths.sum(1), [2] * 6])
+
+
+def test_the_textbook_form_plays_whole_episodes_one_after_another():
+    env, generations = Diary(Probe(length=150, reward=lambda _, action: float(action))), Generations()
+    model = CEM("MlpPolicy", env, pop_size=5, n_top=2, seed=0, **CEM.TEXTBOOK).learn(750, generations)
+    scores = [sum(rewards) for _, rewards in env.episodes]
+    assert [len(rewards) for _, rewards in env.episodes] == [150] * 5 and len(set(scores)) == 5
+    parents = generations.all[0].candidates[np.argsort(scores)[-2:]]
+    np.testing.assert_allclose(model.policy.parameters_to_vector(), parents.mean(0), atol=1e-5)
+    extra_std = model.extra_noise_std * model.policy.search_scales()
+    np.testing.assert_allclose(model.std, np.hypot(parents.std(0), extra_std), rtol=1e-4)
+
+
+def test_a_round_waits_for_its_slowest_env_while_the_others_play_again():
+    env, generations = DummyVecEnv([lambda: Probe(length=2), lambda: Probe(length=25)]), Generations()
+    model = CEM("MlpPolicy", env, pop_size=3, seed=0)
     with pytest.warns(UserWarning, match="No generation ended"):
         model.learn(98)
-    assert model.learn(2, reset_num_timesteps=False)._n_updates == 1
+    assert model.learn(2, generations, reset_num_timesteps=False)._n_updates == 1
     assert model.num_timesteps == sum(env.get_attr("n_steps")) == 100
+    assert generations.all[0].tally[:3].tolist() == [[24, 25] * 2, [24, 25] * 2, [12, 1] * 2]
 
 
-@pytest.mark.filterwarnings("ignore:No generation ended")
+@pytest.mark.parametrize("settings", [{}, CEM.TEXTBOOK], ids=["defaults", "textbook"])
+def test_an_episode_that_never_ends_is_cut_and_logged(settings, tmp_path):
+    env = make_vec_env(lambda: Probe(length=0, reward=lambda _, action: float(action)), monitor_dir=tmp_path)
+    model = CEM("MlpPolicy", env, pop_size=4, max_episode_steps=30, seed=0, **settings).learn(1200)
+    assert model._n_updates == 10 and {episode["l"] for episode in model.ep_info_buffer} == {30}
+    rows = [row.split(",") for row in (tmp_path / "0.monitor.csv").read_text().splitlines()[2:]]
+    assert [int(row[3]) for row in rows] == list(range(30, 1201, 30))
+
+
+def test_the_horizon_grows_and_doubles_until_it_reaches_a_late_reward():
+    env = Probe(length=70)
+    env.reward = lambda observation, action: (env.time == 70) * (env.n_steps + action)
+    generations = Generations()
+    CEM("MlpPolicy", env, pop_size=2, initial_horizon=10, horizon_growth=3, seed=0).learn(420, generations)
+    assert [generation.horizon for generation in generations.all] == [10, 20, 40, 80, 83]
+
+
+def test_the_alive_bonus_is_what_the_first_generation_earns_in_a_step():
+    bonuses = [CEM("MlpPolicy", Probe(reward=lambda *_, r=r: r), seed=0).learn(80).alive_bonus for r in (3.0, -3.0)]
+    assert bonuses == [3, 0]
+    model = CEM("MlpPolicy", Probe(), alive_bonus_share=0.5, seed=0)
+    scores, lengths = np.array([100.0, 70, 10]), np.array([100, 20, 10])  # One stands, one runs and falls, one falls.
+    assert model._objectives(scores, lengths, fading=1, mirrored=False).tolist() == [50, 60, 5]
+    assert model._objectives(scores, lengths, fading=0, mirrored=False).tolist() == [100, 70, 10]
+
+
+@pytest.mark.parametrize(("reward_unit", "observation_unit"), [(1024, 1), (1 / 1024, 1), (1, 1024), (1, 1 / 1024)])
+def test_units_change_nothing(reward_unit, observation_unit):
+    def weights(reward_unit, observation_unit):
+        env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: reward * reward_unit)
+        env = gym.wrappers.TransformObservation(env, lambda values: values * observation_unit, env.observation_space)
+        return CEM("MlpPolicy", env, pop_size=6, seed=0).learn(800).policy.parameters_to_vector()
+
+    np.testing.assert_array_equal(weights(reward_unit, observation_unit), weights(1, 1))
+
+
 @pytest.mark.parametrize("env", [lambda: "CartPole-v1", lambda: gym.make("CartPole-v1")])
-def test_a_loop_of_short_calls_equals_one_long_call(env):
-    looped = CEM("MlpPolicy", env(), seed=0)
-    for _ in range(30):
+@pytest.mark.parametrize("settings", [{}, CEM.TEXTBOOK], ids=["defaults", "textbook"])
+def test_a_loop_of_short_calls_equals_one_long_call(env, settings):
+    looped, whole = (CEM("MlpPolicy", env(), pop_size=4, max_episode_steps=110, seed=0, **settings) for _ in range(2))
+    for _ in range(20):
         assert looped.learn(60).num_timesteps == 60
-    np.testing.assert_array_equal(looped.std, CEM("MlpPolicy", env(), seed=0).learn(1800).std)
+    np.testing.assert_array_equal(looped.std, whole.learn(1200).std)
+    assert whole._n_updates > 1
 
 
-@pytest.mark.filterwarnings("ignore:No generation ended")
-def test_games_that_something_else_has_stepped_are_played_again():
-    model = CEM("MlpPolicy", Probe(length=5), pop_size=3, seed=0).learn(7)
+def test_an_episode_that_something_else_has_stepped_is_played_again():
+    model = CEM("MlpPolicy", Probe(length=5), pop_size=4, seed=0).learn(7)
     model.env.step(np.array([0]))
-    assert model.learn(9)._n_updates == 0
+    assert model.learn(14)._n_updates == 0
     assert model.learn(1)._n_updates == 1
+    assert {episode["r"] for episode in model.ep_info_buffer} == {5}
+
+
+def test_the_search_goes_on_from_weights_that_a_user_sets():
+    model, generations = CEM("MlpPolicy", Probe(), pop_size=4, seed=0).learn(7), Generations()
+    model.policy.load_from_vector(np.full_like(model.std, 50))
+    model.learn(20, generations)
+    np.testing.assert_allclose(generations.all[0].candidates.mean(0), 50, rtol=1e-5)
 
 
 def test_extra_noise_keeps_a_single_parent_searching_and_fades():
     env = Probe(length=1, reward=lambda observation, _: observation[0])
-    model = CEM("MlpPolicy", env, pop_size=2, n_top=1, extra_noise_std=0.4, noise_multiplier=0.5).learn(6)
-    np.testing.assert_allclose(model.std, 0.1 * model.policy.search_scales(), rtol=1e-5)
+    model = CEM("MlpPolicy", env, pop_size=2, n_top=1, extra_noise_std=0.4, noise_multiplier=0.5, **CEM.TEXTBOOK)
+    np.testing.assert_allclose(model.learn(6).std, 0.1 * model.policy.search_scales(), rtol=1e-5)
 
 
 def test_a_loaded_search_takes_a_new_population_size(tmp_path):
     CEM("MlpPolicy", Probe(length=1), pop_size=10, n_top=5, seed=0).learn(13).save(tmp_path / "model")
-    model = CEM.load(tmp_path / "model", Probe(length=1), pop_size=4, n_top=2).learn(7 + 4)
-    assert (model._n_updates, len(model.generation.parents)) == (3, 2)
+    model = CEM.load(tmp_path / "model", Probe(length=1), pop_size=4, n_top=2).learn(8)
+    assert model._n_updates == 3
+
+
+def test_a_model_of_format_1_keeps_its_way_of_learning():
+    model = CEM.load(Path(__file__).parent / "format_1" / "cem.zip")
+    assert {name: getattr(model, name) for name in CEM.TEXTBOOK} == CEM.TEXTBOOK
+    # 4 inputs, 16 hidden units and 2 logits, with their biases.
+    np.testing.assert_allclose(model.policy.search_scales(), np.repeat([0.5, 0.05, 8, 0.8], [64, 16, 32, 2]))
+
+
+def test_the_default_section_changes_no_setting():
+    section = yaml.safe_load((Path(__file__).parent.parent / "zoo_configs" / "cem.yml").read_text())["default"]
+    assert not section.keys() & set(CEM.setting_names())
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "LinearPolicy"])
@@ -157,19 +235,45 @@ def test_defaults_solve_cart_pole(policy):
 
 def test_learns_a_continuous_action_within_its_bounds():
     env = Probe(action_space=spaces.Box(10, 20, (1,)), length=3, reward=lambda _, action: -abs(action[0] - 17))
-    model = CEM("MlpPolicy", env, pop_size=60, noise_multiplier=0.7, seed=0).learn(12_000)
+    model = CEM("MlpPolicy", env, seed=0).learn(6000)
     assert model.predict(np.zeros(3), deterministic=True)[0] == pytest.approx(17, abs=0.7)
 
 
-def test_memory_stays_near_one_copy_of_the_weights_in_play():
-    model = CEM("MlpPolicy", make_vec_env("CartPole-v1", 2000), pop_size=2000, policy_kwargs={"net_arch": [143]})
-    with pytest.warns(UserWarning, match="No generation ended"):
-        model.learn(2000)
-        tracemalloc.start()
-        model.learn(40_000)
+def test_cnn_policy_searches_its_convolutions_and_saves_without_a_pickle(tmp_path):
+    env = Probe(spaces.Box(0, 255, (36, 36, 3), np.uint8), length=2, reward=lambda _, action: float(action))
+    options = {"features_extractor_kwargs": {"features_dim": 8}}
+    model = CEM("CnnPolicy", env, pop_size=4, policy_kwargs=options, seed=0)
+    before = model.policy.features_extractor.cnn[0].weight.clone()
+    model.learn(40).save(tmp_path / "model")
+    assert not th.equal(model.policy.features_extractor.cnn[0].weight, before)
+    assert CEM.load(tmp_path / "model").predict(env.observe(), deterministic=True)[0] == 1
+
+
+class Pretrained(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 2)
+        self.layer = th.nn.Linear(3, 2).requires_grad_(False)
+
+    def forward(self, observations):
+        return self.layer(observations)
+
+
+def test_frozen_weights_stay_as_they_are():
+    env = Probe(reward=lambda _, action: float(action))
+    model = CEM("MlpPolicy", env, pop_size=6, policy_kwargs={"features_extractor_class": Pretrained}, seed=0)
+    before = model.policy.features_extractor.layer.weight.clone()
+    assert th.equal(model.learn(90).policy.features_extractor.layer.weight, before)
+    assert model.policy.net[0].weight.any()
+
+
+def test_memory_stays_near_one_copy_of_the_population():
+    env = make_vec_env("CartPole-v1", 1000, env_kwargs={"max_episode_steps": 10})
+    model = CEM("MlpPolicy", env, pop_size=2000, policy_kwargs={"net_arch": [143]}).learn(1000)
+    tracemalloc.start()
+    model.learn(60_000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 3 * model.players.weights.nbytes
+    assert model._n_updates == 3 and peak < 2.5 * 2000 * model.std.nbytes
 
 
 @pytest.mark.parametrize(
@@ -177,12 +281,18 @@ def test_memory_stays_near_one_copy_of_the_weights_in_play():
     [
         {"pop_size": 1},
         {"pop_size": 2.5},
+        {"pop_size": 10**30},
+        {"pop_size": 100_000, "policy_kwargs": {"net_arch": [1000]}},
         {"n_top": 99},
         {"initial_std": 0},
         {"extra_noise_std": float("nan")},
         {"noise_multiplier": 1.5},
         {"n_eval_episodes": 0},
         {"zero_policy": "no"},
+        {"averaged_share": 2},
+        {"initial_horizon": 0},
+        {"n_workers": 10**6},
+        {"start_method": "forkserver"},
         {"seed": -1},
     ],
     ids=str,

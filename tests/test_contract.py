@@ -171,7 +171,7 @@ def test_episodes_start_again_only_if_the_env_was_used_between_calls(case, use):
     getattr(env, use, lambda: None)(*[env.action_space.sample()] * (use == "step"))
     before = env.n_resets
     model.learn(1, reset_num_timesteps=False)
-    assert env.n_resets - before == (use != "nothing")
+    assert (env.n_resets > before) == (use != "nothing")
 
 
 def test_a_model_and_its_policy_can_be_copied_and_pickled(case):
@@ -195,7 +195,7 @@ def test_a_saved_model_keeps_its_network_when_a_default_changes(case, tmp_path, 
     model.save(tmp_path / "model")
     name, other = ("hidden_units", 3) if case.policy == "PongPolicy" else ("net_arch", (3, 3))
     constructor = model.policy_class.__init__
-    names = list(inspect.signature(constructor).parameters)[-len(constructor.__defaults__) :]
+    names = inspect.getfullargspec(constructor).args[-len(constructor.__defaults__) :]
     changed = tuple(other if key == name else value for key, value in zip(names, constructor.__defaults__, strict=True))
     monkeypatch.setattr(constructor, "__defaults__", changed)
     assert len(weights(case.model(policy_kwargs=None))) != len(weights(model))

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.cem import RayWorkers
+from sb3_arena.cem.workers import copier
 from sb3_arena.zoo import Config, evaluate, train
 from tests.tuning_envs import DiesOnce
 from tests.zoo_helpers import weights
@@ -104,7 +105,7 @@ def test_a_config_can_ask_for_ray(tmp_path):
 
 def test_a_workers_copy_keeps_the_wrappers_but_not_the_log(tmp_path):
     env = RayWorkers(VecFrameStack(make_vec_env("Pendulum-v1", env_kwargs={"g": 3.0}, monitor_dir=tmp_path), 2))
-    twin, steps = env._env_maker()(), []
+    twin, steps = copier(env.venv)(), []
     for each in env, twin:
         each.seed(1)
         each.reset()
@@ -114,8 +115,8 @@ def test_a_workers_copy_keeps_the_wrappers_but_not_the_log(tmp_path):
 
 
 def test_what_the_workers_could_not_copy_is_refused():
-    with pytest.raises(ValueError, match="n_envs=1"):
-        learn(RayWorkers(make_vec_env("CartPole-v1", 2)))
+    with pytest.raises(ValueError, match="last wrapper"):
+        learn(VecFrameStack(RayWorkers("CartPole-v1"), 2))
     with pytest.raises(ValueError, match="Unity scene"):
         RayWorkers("unity:Game")
     with pytest.raises(ValueError, match="a function that makes an env"):

@@ -1,17 +1,13 @@
 default:
-  policy: MlpPolicy
   n_timesteps: 1000000
   n_envs: 1
-  pop_size: 32
-  n_top: 6
-  noise_multiplier: 0.97
-  policy_kwargs: {activation_fn: nn.ReLU}
 
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 200000
-  n_envs: 12
-  pop_size: 24
+  n_envs: 8
+  pop_size: 8
+  mirrored: false
 
 Pendulum-v1:
   policy: MlpPolicy

@@ -1,61 +1,95 @@
 """The cross-entropy method: play a population, keep the best, draw the next population around them."""
 
-import math
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
-from sb3_arena.cem.distribution import draw, refit
-from sb3_arena.cem.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
-from sb3_arena.cem.population import Generation, Players
-from sb3_arena.cem.ray_workers import RayWorkers
+from sb3_arena.cem.distribution import parent_shares, refit, twin_correlation, twins
+from sb3_arena.cem.generation import Generation, rounded_size
+from sb3_arena.cem.migration import upgrade_format_1
+from sb3_arena.cem.play import InPlay
+from sb3_arena.cem.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy
+from sb3_arena.cem.venue import Venue
 from sb3_arena.common.algorithm import ArenaAlgorithm
-from sb3_arena.common.checks import check_count, check_finite, check_flag, check_number
+from sb3_arena.common.checks import SIZE_LIMITS, check_array_size, check_choice, check_count, check_flag, check_number
+from sb3_arena.common.monitor import record_episode
 from sb3_arena.envs.make import resolve_env
 from sb3_arena.networks.policies import check_spaces
 
 
 class CEM(ArenaAlgorithm):
-    """The cross-entropy method over a network's weights. The policy holds the mean of the search distribution.
+    """The cross-entropy method over a network's weights.
 
-    :param policy: "MlpPolicy", "LinearPolicy", "MultiInputPolicy" or a subclass of them.
-    :param env: an id, a Gymnasium env or a VecEnv with any number of slots.
-    :param pop_size: how many candidates each generation draws and waits for.
-    :param n_top: how many of the best become parents. None is a quarter of `pop_size`.
+    Rubinstein, "The cross-entropy method for combinatorial and continuous optimization" (1999), with the extra noise
+    of Szita and Lőrincz, "Learning Tetris using the noisy cross-entropy method" (2006). `CEM.TEXTBOOK` holds the
+    settings that turn our additions off.
+
+    :param policy: "MlpPolicy", "LinearPolicy", "CnnPolicy", "MultiInputPolicy" or a subclass of them.
+    :param env: an id, a Gymnasium env or a VecEnv of any size.
+    :param pop_size: how many candidates each generation draws. It is rounded up to fill all parallel envs.
+    :param n_top: how many of the best become parents. None is half of the candidates.
     :param initial_std: the first generation's spread, in the units of `policy.search_scales`.
     :param extra_noise_std: spread added to the parents' own, in the same units.
     :param noise_multiplier: shrinks that extra spread after each generation.
-    :param n_eval_episodes: how many games a candidate plays. It is ranked by their average.
-    :param zero_policy: centre the first generation on zero weights, not on a random network.
-    :param alive_bonus_offset: added to each step's reward when ranking, to cancel a bonus for staying alive.
+    :param n_eval_episodes: how many episodes a candidate plays at least. It is ranked by their average.
+    :param zero_policy: centre the first generation on a network whose outputs are zero, not on a random one.
+    :param alive_bonus_offset: added to each step's reward when ranking, to cancel a bonus for staying alive. None
+        cancels `alive_bonus_share` of what the first generation earned in a step, and fades as the extra spread does.
+    :param policy_kwargs: the policy's arguments.
+    :param stats_window_size: how many episodes the logged averages cover.
+    :param tensorboard_log: a folder for TensorBoard's logs.
+    :param verbose: 0 prints nothing, and 1 the metrics.
+    :param seed: decides the whole run.
+    :param device: where the policy lives. "auto" is the CPU.
+    :param n_workers: above 1, how many local processes play the episodes, each on a copy of the env.
+    :param start_method: how workers start: "fork" or "spawn". None is "fork" on Linux and "spawn" elsewhere.
+    :param mirrored: draw candidates in pairs, on opposite sides of the mean, that play from the same start.
+    :param weighted_parents: give better parents larger shares, by the logarithm of their rank.
+    :param std_smoothing: the share of the old variance that each generation keeps.
+    :param averaged_share: the policy is a running average of the means of about this share of all generations, the
+        latest ones. With 0 it is the latest mean.
+    :param alive_bonus_share: see `alive_bonus_offset`.
+    :param initial_horizon: the first generation's episodes are cut after so many steps. None is `max_episode_steps`.
+    :param horizon_growth: how many steps the horizon gains in each generation. It doubles if the best tie at it.
+    :param max_episode_steps: the horizon's limit, which is where an episode that never ends is cut.
     """
 
     kind = "CEM"
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "LinearPolicy": LinearPolicy,
+        "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    state_names = ("std", "generation", "players")
+    #: `CEM("MlpPolicy", env, **CEM.TEXTBOOK)`: independent candidates, whole episodes, plain rewards, equal parents.
+    TEXTBOOK: ClassVar[dict[str, Any]] = {
+        "mirrored": False,
+        "weighted_parents": False,
+        "std_smoothing": 0.0,
+        "averaged_share": 0.0,
+        "alive_bonus_offset": 0.0,
+        "initial_horizon": None,
+    }
+    state_names = ("std", "mean_offset", "horizon_gain", "alive_bonus", "luck", "generation", "in_play")
     policy: MlpPolicy
     _check_spaces = staticmethod(check_spaces)
+    _upgrade_format_1 = staticmethod(upgrade_format_1)
 
     def __init__(
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        pop_size: int = 8,
+        pop_size: int = 20,
         n_top: int | None = None,
-        initial_std: float = 1.0,
-        extra_noise_std: float = 0.8,
-        noise_multiplier: float = 0.99,
+        initial_std: float = 0.65,
+        extra_noise_std: float = 0.35,
+        noise_multiplier: float = 0.998,
         n_eval_episodes: int = 1,
         zero_policy: bool = True,
-        alive_bonus_offset: float = 0.0,
+        alive_bonus_offset: float | None = None,
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -63,15 +97,26 @@ class CEM(ArenaAlgorithm):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        n_workers: int = 1,
+        start_method: str | None = None,
+        mirrored: bool = True,
+        weighted_parents: bool = True,
+        std_smoothing: float = 0.9,
+        averaged_share: float = 0.1,
+        alive_bonus_share: float = 0.9,
+        initial_horizon: int | None = 120,
+        horizon_growth: int = 8,
+        max_episode_steps: int = 10_000,
     ) -> None:
-        self.pop_size = pop_size
-        self.n_top = n_top
-        self.initial_std = initial_std
-        self.extra_noise_std = extra_noise_std
-        self.noise_multiplier = noise_multiplier
-        self.n_eval_episodes = n_eval_episodes
-        self.zero_policy = zero_policy
-        self.alive_bonus_offset = alive_bonus_offset
+        self.pop_size, self.n_top, self.n_eval_episodes = pop_size, n_top, n_eval_episodes
+        self.initial_std, self.extra_noise_std, self.noise_multiplier = initial_std, extra_noise_std, noise_multiplier
+        self.zero_policy, self.mirrored, self.weighted_parents = zero_policy, mirrored, weighted_parents
+        self.std_smoothing, self.averaged_share = std_smoothing, averaged_share
+        self.alive_bonus_offset, self.alive_bonus_share = alive_bonus_offset, alive_bonus_share
+        self.initial_horizon, self.horizon_growth = initial_horizon, horizon_growth
+        self.max_episode_steps = max_episode_steps
+        self.n_workers, self.start_method = n_workers, start_method
         self._check_settings()
         super().__init__(
             policy,
@@ -88,39 +133,6 @@ class CEM(ArenaAlgorithm):
         if _init_setup_model:
             self._setup_model()
 
-    def _check_settings(self) -> None:
-        check_count("pop_size", self.pop_size, least=2)
-        if self.n_top is not None:
-            check_count("n_top", self.n_top)
-            check_number("n_top, which cannot exceed pop_size,", self.n_top, most=self.pop_size)
-        check_number("initial_std", self.initial_std, above=0)
-        check_number("extra_noise_std", self.extra_noise_std, least=0)
-        check_number("noise_multiplier", self.noise_multiplier, least=0, most=1)
-        check_count("n_eval_episodes", self.n_eval_episodes)
-        check_flag("zero_policy", self.zero_policy)
-        check_number("alive_bonus_offset", self.alive_bonus_offset)
-
-    def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
-        # More slots step faster, but play more candidates beyond `pop_size` while the last members finish.
-        return resolve_env(env, batched_slots=math.ceil(self.pop_size * 3 / 4))
-
-    def _setup_model(self) -> None:
-        self._check_settings()
-        self.set_random_seed(self.seed)
-        self.policy = self._make_policy()
-        if self.zero_policy:
-            for parameter in self.policy.net.parameters():
-                parameter.zero_()
-        self.std = self.initial_std * self.policy.search_scales()
-        self.generation = self._new_generation()
-        self.players: Players | None = None
-
-    def _restart_episodes(self) -> None:
-        self.players = None
-
-    def _new_generation(self) -> Generation:
-        return Generation.empty(self.pop_size, self.n_top or max(self.pop_size // 4, 1), len(self.std))
-
     def learn(
         self,
         total_timesteps: int,
@@ -130,84 +142,161 @@ class CEM(ArenaAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """Train for `total_timesteps` env steps, logging every `log_interval` generations."""
+        """Train for `total_timesteps` env steps, logging every `log_interval` generations. The rest is as in SB3."""
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
-        env, policy, normalizer = self.env, self.policy, self._vec_normalize_env
+        env = self.env
         assert env is not None
         callback.on_training_start(locals(), globals())
-        if workers := unwrap_vec_wrapper(env, RayWorkers):
-            workers.train(self, callback, log_interval)
-            callback.on_training_end()
-            return self
-
-        mean = policy.parameters_to_vector()
-        if self.players is None:
-            # The reset cut the games in play short, so the members among them are drawn again.
-            self.generation.members_to_start = self.generation.members_to_finish
-            weights = draw(mean, self.std, env.num_envs, self.rng)
-            self.players = Players.seated(weights, self.generation.enrol(env.num_envs))
-        players, actor = self.players, policy.population_actor(self.players.weights)
-
+        self._take_up_generation()
+        player = self._venue.player(env, self.policy, self.in_play, self.n_workers, self.start_method)
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
-            rows = policy.rows(self._last_obs)
-            policy.observe(rows)
-            outputs = actor(policy.features(rows))
-            actions = policy.head.to_action(policy.head.sample(outputs, self.rng))
-            new_obs, rewards, dones, infos = env.step(actions)
-            self._last_obs = new_obs  # type: ignore[assignment]
-            self.num_timesteps += env.num_envs
-            players.reward_sums += rewards if normalizer is None else normalizer.get_original_reward()
-            if self.alive_bonus_offset:
-                players.reward_sums += self.alive_bonus_offset
-
-            if len(ended := dones.nonzero()[0]):
-                self._update_info_buffer(infos, dones)
-                free_slots = self._score_players(players, ended)
-                if self.generation.members_to_finish == 0:
-                    callback.on_rollout_end()
-                    mean = self._next_generation(log_interval)
-                    callback.on_rollout_start()
-                weights = draw(mean, self.std, len(free_slots), self.rng)
-                players.replace(free_slots, weights, self.generation.enrol(len(free_slots)))
-
-            callback.update_locals(locals())
-            if not callback.on_step():
-                break
-        else:
-            self._warn_if_untrained("No generation ended", "lower pop_size or use fewer env slots")
-
+            generation = self.generation = self.generation or self._new_generation()
+            for actions, new_obs, rewards, dones, infos, unrecorded in player.steps(generation):  # noqa: B007
+                self.num_timesteps += env.num_envs
+                self.in_play = player.in_play
+                if new_obs is not None:
+                    self._last_obs = new_obs
+                if np.count_nonzero(dones):
+                    for info in unrecorded:
+                        record_episode(env, info, self.num_timesteps)
+                    self._update_info_buffer(infos, dones)
+                    if generation.is_scored:
+                        callback.on_rollout_end()
+                        self._update(generation, log_interval)
+                        callback.on_rollout_start()
+                callback.update_locals(locals())
+                if not callback.on_step():
+                    return self._end_learn(callback)
+                if self.num_timesteps >= total_timesteps:
+                    break
+        self._warn_if_untrained("No generation ended", "lower pop_size or use fewer parallel envs")
         return self._end_learn(callback)
 
-    def _score_players(self, players: Players, ended: np.ndarray) -> list[int]:
-        """Rank the candidates that have played all their episodes, and return their slots."""
-        players.n_episodes[ended] += 1
-        slots = [slot for slot in ended.tolist() if players.n_episodes[slot] >= self.n_eval_episodes]
-        for slot in slots:
-            score = players.reward_sums.item(slot) / players.n_episodes.item(slot)
-            if not math.isfinite(score):
-                check_finite(f"the env's rewards, in the episode that ended at step {self.num_timesteps}", score)
-            self.generation.rank(players.weights[slot], score, players.is_member.item(slot))
-        return slots
+    def _mean(self) -> np.ndarray:
+        return self.policy.parameters_to_vector() + self.mean_offset
 
-    def _next_generation(self, log_interval: int | None) -> np.ndarray:
-        """Fit the distribution to the parents, and return its mean."""
-        generation, scales = self.generation, self.policy.search_scales()
-        extra_std = self.extra_noise_std * self.noise_multiplier**self._n_updates
-        mean, self.std = refit(generation.best(), extra_std * scales)
-        self.policy.load_from_vector(mean)
-        self.generation = self._new_generation()
+    def _new_generation(self) -> Generation:
+        sizes = self._checked_size(), self.n_envs, self.n_eval_episodes
+        return Generation.drawn(self._mean(), self.std, self.rng, *sizes, self.mirrored, self.horizon)
+
+    def _take_up_generation(self) -> None:
+        """Go on with the generation that an earlier call left, unless the weights or the sizes have changed since."""
+        if (generation := self.generation) is None:
+            return
+        fits = (generation.size, generation.n_envs) == (self._checked_size(), self.n_envs)
+        if not (fits and np.array_equal(generation.mean, self._mean())):
+            self.generation = self.in_play = None
+        elif generation.is_scored:  # It was saved or interrupted in `on_rollout_end`.
+            self._update(generation, log_interval=None)
+
+    def _update(self, generation: Generation, log_interval: int | None) -> None:
+        """Fit the distribution to the best candidates, and move the policy towards its mean."""
+        rewards, steps, n_episodes, n_cuts = generation.tally
+        scores, lengths = rewards / n_episodes, steps / n_episodes
+        fading = self.noise_multiplier**self._n_updates
+        objectives = self._objectives(scores, lengths, fading, generation.mirrored)
+        shares = parent_shares(objectives, self.n_top or len(scores) // 2, self.weighted_parents)
+        extra_std = self.extra_noise_std * fading
+        mean, self.std = refit(generation.candidates, shares, self.std, extra_std * self._scales, self.std_smoothing)
+        mean = np.where(self._scales > 0, mean, generation.mean)
+
+        # One generation's mean is a noisy estimate, so the policy trails it.
+        n_averaged = max(self.averaged_share * (self._n_updates + 1), 1)
+        self.mean_offset = (1 - 1 / n_averaged) * (mean - self.policy.parameters_to_vector())
+        self.policy.load_from_vector(mean - self.mean_offset)
+
+        # What cannot be told apart within the horizon needs a longer one.
+        is_best = (scores == scores.max()) & (n_cuts > 0)
+        self.horizon_gain += generation.horizon if is_best.sum() > 1 else self.horizon_growth
+        self.generation = None
         self._n_updates += 1
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
 
         if log_interval and self._n_updates % log_interval == 0:
             self.logger.record("train/generations", self._n_updates)
-            self.logger.record("train/candidates", generation.n_scored)
-            self.logger.record("train/mean_score", generation.score_sum / generation.n_scored)
-            self.logger.record("train/parent_score", float(generation.parent_scores.mean()))
-            self.logger.record("train/std", float((self.std / scales).mean()))
+            self.logger.record("train/candidates", len(scores))
+            self.logger.record("train/horizon", generation.horizon)
+            self.logger.record("train/mean_score", float(scores.mean()))
+            self.logger.record("train/parent_score", float(shares @ scores))
+            self.logger.record("train/std", float((self.std / self._scales.clip(1e-30))[self._scales > 0].mean()))
             self.logger.record("train/extra_noise_std", extra_std)
             self.dump_logs()
-        return mean
+
+    def _objectives(self, scores: np.ndarray, lengths: np.ndarray, fading: float, mirrored: bool) -> np.ndarray:
+        """What candidates are ranked by: their scores, less the part that they did not earn."""
+        if self._n_updates == 0:
+            # What random candidates get in a step is paid for being alive, and makes standing still a trap.
+            self.alive_bonus = max(float(np.median(scores / lengths)), 0.0)
+        offset = self.alive_bonus_offset
+        objectives = scores + lengths * (
+            -self.alive_bonus_share * self.alive_bonus * fading if offset is None else offset
+        )
+        if not mirrored:
+            return objectives
+        # A candidate's twin had the same start, so the twin's score tells how lucky that start was.
+        self.luck += (twin_correlation(objectives) - self.luck) / (self._n_updates + 1)
+        return objectives - max(self.luck, 0) * twins(objectives)
+
+    @property
+    def horizon(self) -> int:
+        """The number of steps after which the next generation's episodes are cut."""
+        return min((self.initial_horizon or self.max_episode_steps) + self.horizon_gain, self.max_episode_steps)
+
+    def close_workers(self) -> None:
+        """End the local worker processes now, and not when this model is deleted. `learn` starts new ones."""
+        self._venue.close()
+
+    def _check_settings(self) -> None:
+        check_count("pop_size", self.pop_size, least=2)
+        if self.n_top is not None:
+            check_count("n_top", self.n_top)
+            check_number("n_top, which cannot exceed pop_size,", self.n_top, most=self.pop_size)
+        for name in "n_eval_episodes", "n_workers", "max_episode_steps":
+            check_count(name, getattr(self, name))
+        for name in "zero_policy", "mirrored", "weighted_parents":
+            check_flag(name, getattr(self, name))
+        for name in "noise_multiplier", "std_smoothing", "averaged_share", "alive_bonus_share":
+            check_number(name, getattr(self, name), least=0, most=1)
+        check_number("initial_std", self.initial_std, above=0)
+        check_number("extra_noise_std", self.extra_noise_std, least=0)
+        check_count("horizon_growth", self.horizon_growth, least=0)
+        check_choice("start_method", self.start_method, [None, "fork", "spawn"])
+        if self.initial_horizon is not None:
+            check_count("initial_horizon", self.initial_horizon)
+        if self.alive_bonus_offset is not None:
+            check_number("alive_bonus_offset", self.alive_bonus_offset)
+
+    def _checked_size(self) -> int:
+        size = rounded_size(self.pop_size, getattr(self, "n_envs", 1), self.mirrored)
+        n_weights = sum(parameter.numel() for parameter in self.policy.parameters())
+        check_array_size("pop_size x the policy's weights", size, n_weights)
+        check_array_size("pop_size x n_eval_episodes", size, self.n_eval_episodes)
+        return size
+
+    def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
+        # Further envs cost a batched simulator next to nothing, so it gets as many as one round can use.
+        n_envs = 1 if self.n_workers > 1 else -(-self.pop_size // (1 + self.mirrored))
+        self._venue = Venue(env if isinstance(env, str) else None)
+        return resolve_env(env, batched_slots=min(n_envs, SIZE_LIMITS["n_envs"]))
+
+    def _setup_model(self) -> None:
+        self._check_settings()
+        self.set_random_seed(self.seed)
+        self.policy = self._make_policy()
+        self._checked_size()
+        if self.zero_policy:
+            self.policy.start_at_zero()
+        self._scales = self.policy.search_scales()
+        self.std = self.initial_std * self._scales
+        #: The distribution's mean less the policy's weights. Kept so, the search goes on from weights that a user sets.
+        self.mean_offset = np.zeros_like(self.std)
+        self.horizon_gain, self.alive_bonus, self.luck = 0, 0.0, 0.0
+        self.generation: Generation | None = None
+        self.in_play: InPlay | None = None
+
+    def _restart_episodes(self) -> None:
+        self.in_play = None
+        self._venue.close()  # The workers' copies of the env are out of date.

@@ -1,27 +1,51 @@
-"""The search distribution: an independent Gaussian for each weight."""
+"""The search distribution, an independent Gaussian for each weight, and how scores move it."""
 
 import numpy as np
-import torch as th
-
-# torch draws several times as fast as numpy, but takes as long to seed as numpy does for a small network.
-MANY_WEIGHTS = 20_000
 
 
-def draw(mean: np.ndarray, std: np.ndarray, n_candidates: int, rng: np.random.Generator) -> np.ndarray:
-    """mean (w,), std (w,) -> candidates (n_candidates, w)."""
-    if len(mean) < MANY_WEIGHTS:
-        candidates = rng.standard_normal((n_candidates, len(mean)), np.float32)
-    else:
-        generator = th.Generator().manual_seed(int(rng.integers(2**32)))
-        candidates = th.randn(n_candidates, len(mean), generator=generator, dtype=th.float32).numpy()
+def draw(mean: np.ndarray, std: np.ndarray, size: int, rng: np.random.Generator, mirrored: bool) -> np.ndarray:
+    """mean (w,), std (w,) -> candidates (size, w). If `mirrored`, the second half reflects the first in the mean."""
+    candidates = np.empty((size, len(mean)), np.float32)
+    n_drawn = size // (1 + mirrored)
+    rng.standard_normal(dtype=np.float32, out=candidates[:n_drawn])
+    np.negative(candidates[: size - n_drawn], out=candidates[n_drawn:])
     candidates *= std
     candidates += mean
     return candidates
 
 
-def refit(parents: np.ndarray, extra_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """parents (n_top, w), extra_std (w,) -> the next generation's mean (w,) and std (w,).
+def twins(values: np.ndarray) -> np.ndarray:
+    """For each mirrored candidate, the value of its mirror image."""
+    return np.roll(values, len(values) // 2)
+
+
+def twin_correlation(scores: np.ndarray) -> float:
+    """How alike mirror images score. They share only their start, so this is the share of luck in the scores."""
+    gaps = scores - scores.mean()
+    return float(gaps @ twins(gaps) / (gaps @ gaps)) if gaps.any() else 0.0
+
+
+def parent_shares(scores: np.ndarray, n_top: int, weighted: bool) -> np.ndarray:
+    """scores (n,) -> each candidate's share in the next generation (n,), which is 0 for all but the parents.
+
+    Equal scores get equal shares. At a ceiling, picking among equals would send the mean on a random walk.
+    """
+    by_rank = np.zeros(len(scores))
+    by_rank[:n_top] = np.log((n_top + 0.5) / np.arange(1, n_top + 1)) if weighted else 1
+    _, groups, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
+    by_group = np.add.reduceat(by_rank, sizes.cumsum() - sizes) / sizes
+    return by_group[groups] / by_rank.sum()
+
+
+def refit(
+    candidates: np.ndarray, shares: np.ndarray, std: np.ndarray, extra_std: np.ndarray, smoothing: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """candidates (n, w), shares (n,), std (w,), extra_std (w,) -> the next generation's mean (w,) and std (w,).
 
     A few parents always understate the spread, so without `extra_std` the search would freeze within generations.
     """
-    return parents.mean(axis=0), np.sqrt(parents.var(axis=0) + extra_std**2)
+    parents, shares = candidates[shares > 0], shares[shares > 0].astype(np.float32)
+    mean = shares @ parents
+    parents -= mean
+    variance = shares @ np.square(parents, out=parents) + extra_std**2
+    return mean, np.sqrt(smoothing * std**2 + (1 - smoothing) * variance)

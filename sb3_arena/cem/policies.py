@@ -1,86 +1,150 @@
 """CEM's networks. A candidate is one of them with its weights laid out in a row."""
 
+import copy
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
 
+from sb3_arena.common.checks import check_number, hidden_layers
 from sb3_arena.common.encoding import saved_as
-from sb3_arena.networks.layers import Function, as_layers, in_numpy, run_layers
+from sb3_arena.common.features import count_one_hots
+from sb3_arena.networks.layers import Function, as_layers, has_hooks, in_numpy, run_layers
+from sb3_arena.networks.mlp import Mlp, NetArch
 from sb3_arena.networks.policies import DensePolicy
-
-# Logits must differ by several units before a sampled action says much about the weights behind it.
-OUTPUT_GAIN = 32.0
-# Inputs are centred, so a large bias mostly makes a candidate that ignores them.
-BIAS_SCALE = 0.1
-LOG_STD_SCALE = 0.1
-# A Box action may need a steady offset, such as the thrust to hover, which only the last biases can give.
-OFFSET_SCALE = 0.2
 
 
 @saved_as("CEM MlpPolicy")
 class MlpPolicy(DensePolicy):
-    """One hidden layer by default. The arguments are those of `DensePolicy`."""
+    """One hidden layer by default.
+
+    CEM measures the spread of a layer's weights in units of 1 / sqrt(its inputs), so that one setting suits any width.
+    The scales below multiply that unit. Other arguments are those of `DensePolicy`.
+
+    :param later_layer_scale: for the weights of the layers after the first.
+    :param bias_scale: for biases. Inputs are centred, so a large bias mostly makes a candidate that ignores them.
+    :param logit_scale: for a layer that gives logits. They must differ by several units before a sampled action says
+        much about the weights behind it.
+    :param offset_scale: the unit of the last biases for Box actions, which may need a steady offset such as a thrust.
+    :param log_std_scale: the unit of the log standard deviations of Box actions.
+    :param pass_through_gain: with `zero_policy`, the layers after the first start as rotations times this. The first
+        candidates are then nearly linear policies. With 0, all layers start at zero.
+    """
 
     def __init__(
         self,
         observation_space: spaces.Space,
         action_space: spaces.Space,
-        net_arch: Sequence[int] = (16,),
+        net_arch: NetArch = (16,),
         activation_fn: type[nn.Module] = nn.Tanh,
-        normalize_observations: bool = True,
-        log_std_init: float = -2.0,
+        normalize_observations: bool | None = None,
+        log_std_init: float = -1.5,
+        later_layer_scale: float = 0.6,
+        bias_scale: float = 0.15,
+        logit_scale: float = 24.0,
+        offset_scale: float = 0.12,
+        log_std_scale: float = 0.1,
+        pass_through_gain: float = 0.85,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, net_arch, activation_fn, normalize_observations, log_std_init)
-        self.requires_grad_(False)
+        super().__init__(
+            observation_space, action_space, net_arch, activation_fn, normalize_observations, log_std_init, **kwargs
+        )
+        self.later_layer_scale, self.bias_scale, self.logit_scale = later_layer_scale, bias_scale, logit_scale
+        self.offset_scale, self.log_std_scale, self.pass_through_gain = offset_scale, log_std_scale, pass_through_gain
+        for name in "later_layer", "bias", "logit", "offset", "log_std":
+            check_number(f"{name}_scale", getattr(self, f"{name}_scale"), least=0)
+        check_number("pass_through_gain", pass_through_gain, least=0)
 
-    def population_actor(self, weights: np.ndarray) -> Function:
-        """Run row i of the features through the candidate in row i of `weights`, all in one batched pass.
+    def _layers(self) -> list[nn.Linear]:
+        return [layer for layer in self.net.modules() if isinstance(layer, nn.Linear)]
 
-        The actor reads `weights` in place, so it follows when a row is replaced.
-        """
-        shapes = [parameter.shape for parameter in self.parameters()]
-        blocks = np.split(weights, np.cumsum([math.prod(shape) for shape in shapes[:-1]]), axis=1)
-        arrays = [block.reshape(-1, *shape) for block, shape in zip(blocks, shapes, strict=True)]
-        log_stds = [] if self.log_std is None else [arrays.pop(0)]
-        layers, activation = as_layers(arrays), in_numpy(self.activation_fn())
+    def _gain(self, layer: nn.Module) -> float:
+        return self.logit_scale if self.log_std is None and [layer] == self._layers()[-1:] else 1.0
 
-        def act(features: np.ndarray) -> np.ndarray:
-            outputs = run_layers(features[:, None], layers, activation)[:, 0]
-            return np.concatenate([outputs, *log_stds], 1) if log_stds else outputs
+    @th.no_grad()
+    def start_at_zero(self) -> None:
+        """Make the outputs 0 whatever the observation. A features extractor and frozen layers stay as they are."""
+        for depth, layer in enumerate(self._layers()):
+            if layer.weight.requires_grad:
+                for parameter in layer.parameters():
+                    parameter.zero_()
+                if depth:
+                    nn.init.orthogonal_(layer.weight, self.pass_through_gain * self._gain(layer))
+
+    def search_scales(self) -> np.ndarray:
+        """The unit in which each weight's spread is measured. It is 0 for a weight that is frozen."""
+        layers, units = self._layers(), dict[th.Tensor, float]()
+        for module in self.modules():
+            own = list(module.parameters(recurse=False))
+            n_inputs = max((math.prod(parameter.shape[1:]) for parameter in own), default=1)
+            if [module] == layers[:1] and self.features_extractor is None and self.normalizer is None:
+                n_inputs = count_one_hots(self.observation_space) or n_inputs  # The other inputs are 0.
+            unit = self._gain(module) / math.sqrt(n_inputs) * (self.later_layer_scale if module in layers[1:] else 1)
+            units.update((parameter, unit if parameter.ndim > 1 else unit * self.bias_scale) for parameter in own)
+        if self.log_std is not None:
+            units[self.log_std] = self.log_std_scale
+            units.update((layer.bias, self.offset_scale) for layer in layers[-1:])
+        scales = [np.full(each.numel(), units[each] * each.requires_grad, np.float32) for each in self.parameters()]
+        return np.concatenate(scales)
+
+    def population_actor(self, candidates: np.ndarray) -> Function:
+        """Rows -> the head's outputs, with row i run through the network whose weights are row i of `candidates`."""
+        net = self.net
+        parts = net.plain_parts() if self.is_stock and type(net) is Mlp and not has_hooks(net) else None
+        if parts is None:
+            actors = [self._with_weights(weights).actor() for weights in candidates]
+            return lambda rows: np.concatenate([actor(row[None]) for actor, row in zip(actors, rows, strict=True)])
+
+        stacked, begin = {}, 0
+        for parameter in self.parameters():
+            stacked[parameter] = candidates[:, begin : begin + parameter.numel()].reshape(-1, *parameter.shape)
+            begin += parameter.numel()
+        layers, activation = as_layers([stacked[parameter] for parameter in parts[0]]), in_numpy(parts[1])
+        features, log_stds = self.features, stacked.get(self.log_std)  # type: ignore[arg-type]
+
+        def act(rows: np.ndarray) -> np.ndarray:
+            outputs = run_layers(features(rows)[:, None], layers, activation)[:, 0]
+            return outputs if log_stds is None else np.concatenate([outputs, log_stds], 1)
 
         return act
 
-    def search_scales(self) -> np.ndarray:
-        """The unit in which each weight's spread is measured, so that one setting suits layers of any width."""
-        scales = [] if self.log_std is None else [np.full(self.log_std.numel(), LOG_STD_SCALE)]
-        layers = [layer for layer in self.net if isinstance(layer, nn.Linear)]
-        for layer in layers:
-            scale = (OUTPUT_GAIN if layer is layers[-1] and self.log_std is None else 1) / math.sqrt(layer.in_features)
-            scales += [np.full(layer.weight.numel(), scale), np.full(layer.out_features, scale * BIAS_SCALE)]
-        if self.log_std is not None:
-            scales[-1][:] = OFFSET_SCALE
-        return np.concatenate(scales, dtype=np.float32)
+    def _with_weights(self, weights: np.ndarray) -> "MlpPolicy":
+        shared = self.normalizer, self.head, self.observation_space, self.action_space, self.rng
+        candidate = copy.deepcopy(self, {id(part): part for part in shared})
+        candidate.load_from_vector(weights.copy())
+        return candidate
 
 
 @saved_as("CEM LinearPolicy")
 class LinearPolicy(MlpPolicy):
-    """No hidden layer."""
+    """No hidden layer. The arguments are those of `MlpPolicy`."""
 
     def __init__(
         self,
         observation_space: spaces.Space,
         action_space: spaces.Space,
-        net_arch: Sequence[int] = (),
-        activation_fn: type[nn.Module] = nn.Tanh,
-        normalize_observations: bool = True,
-        log_std_init: float = -2.0,
+        net_arch: NetArch = (),
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        if net_arch:
+        if any(hidden_layers(net_arch).values()):
             raise ValueError("LinearPolicy has no hidden layers. Use MlpPolicy, or leave net_arch out.")
-        super().__init__(observation_space, action_space, (), activation_fn, normalize_observations, log_std_init)
+        super().__init__(observation_space, action_space, net_arch, *args, **kwargs)
+
+
+@saved_as("CEM CnnPolicy")
+class CnnPolicy(MlpPolicy):
+    """SB3's convolutional network in front of the hidden layer. The arguments are those of `MlpPolicy`."""
+
+    def __init__(
+        self, *args: Any, features_extractor_class: type[BaseFeaturesExtractor] = NatureCNN, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)
 
 
 #: Dict observations are flattened side by side, so the same network serves.

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-MAX_ATTEMPTS = 3
+import torch as th
+
+from sb3_arena.cem.process_pool import MAX_ATTEMPTS
+
 _SECONDS_TO_CLOSE = 5
 
 
@@ -36,6 +39,7 @@ def connect(address: str | None, n_cpus: int) -> None:
 
 class _Actor:
     def prepare(self, make_worker: Callable[[], Any]) -> None:
+        th.set_num_threads(1)
         self.worker = make_worker()
 
     def run(self, shared: Any, job: Any) -> Any:

@@ -59,6 +59,18 @@ class Normalizer(nn.Module):
         if not _absorb(self.statistics, rows):
             check_finite("the env's observations", rows)
 
+    def update_as(self, before: np.ndarray, after: np.ndarray) -> None:
+        """Take in the rows that took another normaliser's statistics from `before` to `after`."""
+        own, n_new = self.statistics, after[COUNT] - before[COUNT]
+        # Chan's rule for joining two sets of rows, first backwards to find the new ones, and then forwards.
+        mean = after[MEAN] + (after[MEAN] - before[MEAN]) * (before[COUNT] / n_new)
+        squares = after[SQUARES] - before[SQUARES] - (mean - before[MEAN]) ** 2 * before[COUNT] * n_new / after[COUNT]
+        gap, share = mean - own[MEAN], n_new / (own[COUNT] + n_new)
+        own[SQUARES] += squares.clip(0) + gap**2 * own[COUNT] * share
+        own[MEAN] += gap * share
+        own[COUNT] += n_new
+        own[SCALE] = np.sqrt(own[COUNT] / np.where(own[SQUARES] > 0, own[SQUARES], np.inf))
+
     def standardize(self, rows: np.ndarray) -> np.ndarray:
         """(n, size) of any real type -> (n, size) float32."""
         return _standardize(self.statistics, rows)

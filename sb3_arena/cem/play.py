@@ -1,0 +1,119 @@
+"""Playing a round on a VecEnv, step by step. The learner's own env and each worker's copy run this same code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize, unwrap_vec_wrapper
+
+from sb3_arena.cem.generation import CUTS, EPISODES, REWARDS, STEPS, Generation, Round
+from sb3_arena.cem.policies import MlpPolicy
+from sb3_arena.common.checks import check_finite
+from sb3_arena.common.encoding import saved_as
+from sb3_arena.common.masks import MaskReader
+from sb3_arena.common.monitor import EpisodeMonitor
+
+Infos = list[dict[str, Any]]
+#: Actions, new observations, rewards, dones and infos, and those infos whose episodes the env's monitor has not seen.
+Step = tuple[Any, Any, np.ndarray, np.ndarray, Infos, Infos]
+
+
+@saved_as("CEM round in play")
+@dataclass
+class InPlay:
+    """All that a round needs to go on from where it is."""
+
+    observations: Any
+    masks: np.ndarray | None
+    rng: np.random.Generator
+    #: The reward so far and the first step of each env's present episode.
+    returns: np.ndarray
+    starts: np.ndarray
+    tally: np.ndarray
+    n_steps: int = 0
+    is_over: bool = False
+
+
+class Player:
+    """Plays candidates on `env`.
+
+    A VecEnv steps all its envs or none, so a candidate whose episode ends early plays further ones until the round is
+    over. Those that it finishes count towards its average.
+    """
+
+    def __init__(self, env: VecEnv, policy: MlpPolicy, in_play: InPlay | None = None) -> None:
+        self.env, self.policy, self.in_play = env, policy, in_play
+        self.mask_reader = MaskReader(env)
+        self.monitor, self.vec_normalize = unwrap_vec_wrapper(env, EpisodeMonitor), unwrap_vec_normalize(env)
+        #: Unity and Atari take a seed only by starting their simulator anew.
+        self.is_slow_to_seed = getattr(env.unwrapped, "is_slow_to_seed", False) or env.has_attr("ale")
+
+    def steps(self, generation: Generation) -> Iterator[Step]:
+        """Play the rest of a generation. Each step's bookkeeping is done before it is handed over."""
+        shares_starts = generation.mirrored and not self.is_slow_to_seed
+        while not generation.is_scored:
+            round_ = generation.round(generation.n_rounds_played)
+            in_play = self.in_play
+            if in_play is None or in_play.is_over:
+                in_play = self.start(round_.seed, seeds_env=shares_starts)
+            for step in self.play(round_, in_play):
+                if in_play.is_over:
+                    generation.add(in_play.tally)
+                yield step
+
+    def start(self, seed: int, seeds_env: bool) -> InPlay:
+        """Begin an episode in every env. `seed` decides the sampling of actions and, if `seeds_env`, the episodes."""
+        env, last, n_envs = self.env, self.in_play, self.env.num_envs
+        if seeds_env:
+            env.seed(seed)
+        if seeds_env or last is None or (last.starts < last.n_steps).any():
+            observations = env.reset()
+            masks = self.mask_reader.read(observations)
+        else:
+            observations, masks = last.observations, last.masks
+        rng = np.random.default_rng([seed, 1])
+        self.in_play = InPlay(observations, masks, rng, np.zeros(n_envs), np.zeros(n_envs, int), np.zeros((4, n_envs)))
+        return self.in_play
+
+    def play(self, round_: Round, in_play: InPlay) -> Iterator[Step]:
+        """Step until every candidate has finished an episode, or has been cut off at the horizon."""
+        env, policy, head, horizon = self.env, self.policy, self.policy.head, round_.horizon
+        actor = policy.population_actor(round_.candidates)
+        while not in_play.is_over:
+            rows = policy.rows(in_play.observations)
+            policy.observe(rows)
+            actions = head.to_action(head.sample(head.masked(actor(rows), in_play.masks), in_play.rng))
+            observations, rewards, dones, infos = env.step(actions)
+            in_play.observations, in_play.masks = observations, self.mask_reader.read(observations, infos, dones)
+            in_play.returns += self.vec_normalize.get_original_reward() if self.vec_normalize else rewards
+            in_play.n_steps += 1
+            cut: Infos = []
+            if len(ended := dones.nonzero()[0]):
+                self._score(in_play, ended.tolist())
+            if in_play.n_steps >= horizon and not in_play.is_over:
+                dones, cut = self._cut(in_play, dones, infos)
+            yield actions, observations, rewards, dones, infos, cut
+
+    def _score(self, in_play: InPlay, indices: list[int]) -> None:
+        tally = in_play.tally
+        for index in indices:
+            tally[REWARDS, index] += in_play.returns[index]
+            tally[STEPS, index] += in_play.n_steps - in_play.starts[index]
+            tally[EPISODES, index] += 1
+            in_play.returns[index], in_play.starts[index] = 0, in_play.n_steps
+        in_play.is_over = np.count_nonzero(tally[EPISODES]) == tally.shape[1]
+        if in_play.is_over:
+            check_finite("the env's rewards", tally)
+
+    def _cut(self, in_play: InPlay, dones: np.ndarray, infos: Infos) -> tuple[np.ndarray, Infos]:
+        """End the episodes that have lasted the whole round, as a time limit would."""
+        is_cut = in_play.tally[EPISODES] == 0
+        indices = is_cut.nonzero()[0].tolist()
+        for index in indices:
+            own = {"r": in_play.returns.item(index), "l": in_play.n_steps, "t": 0.0}
+            infos[index]["episode"] = self.monitor.so_far(index) if self.monitor else own
+            infos[index]["TimeLimit.truncated"] = True
+        self._score(in_play, indices)
+        in_play.tally[CUTS], in_play.starts[is_cut] = is_cut, 0  # To the env they go on, so it needs a reset.
+        return dones | is_cut, [infos[index] for index in indices]

@@ -1,0 +1,67 @@
+"""Where a model's candidates play: on its own env, in local processes or on Ray."""
+
+import sys
+import weakref
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_wrapper
+
+from sb3_arena.cem.play import InPlay, Player
+from sb3_arena.cem.policies import MlpPolicy
+from sb3_arena.cem.process_pool import ProcessPool
+from sb3_arena.cem.ray_workers import RayWorkers
+from sb3_arena.cem.workers import RemotePlayer, Worker, check_shareable, copier, maker
+
+
+class Venue:
+    """Holds the local processes, which stay between calls of `learn` and end when this object does."""
+
+    def __init__(self, env_id: str | None = None) -> None:
+        #: The env's id, if it was given by one. Workers can then make an env that cannot be copied.
+        self.env_id = env_id
+        self.pool: ProcessPool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Venue, (self.env_id,)  # A copy of a model starts processes of its own.
+
+    def player(
+        self, env: VecEnv, policy: MlpPolicy, in_play: InPlay | None, n_workers: int, start_method: str | None
+    ) -> Player | RemotePlayer:
+        on_ray = unwrap_vec_wrapper(env, RayWorkers)
+        if on_ray is None and n_workers == 1:
+            return Player(env, policy, in_play)
+        check_shareable(env)
+        if on_ray is not None:
+            if n_workers > 1:
+                raise ValueError("RayWorkers has workers of its own. Give n_workers to it, and not to CEM.")
+            if on_ray is not (env.venv if isinstance(env, VecTransposeImage) else env):
+                raise ValueError("Ray's workers do not see wrappers outside RayWorkers. Make it the last wrapper.")
+            return RemotePlayer(on_ray.pool(), policy)
+        if self.pool is None or len(self.pool.processes) != n_workers:
+            self.close()
+            self.pool = self._start(env, n_workers, start_method or ("fork" if sys.platform == "linux" else "spawn"))
+            self._close_pool = weakref.finalize(self, self.pool.close)
+        return RemotePlayer(self.pool, policy)
+
+    def _start(self, env: VecEnv, n_workers: int, start_method: str) -> ProcessPool:
+        try:
+            make_env = copier(env)
+        except ValueError:
+            if self.env_id is None:
+                raise
+            make_env = maker(self.env_id)
+        else:
+            if start_method == "fork" and isinstance(env.unwrapped, DummyVecEnv):
+                # The env as it is: MuJoCo's and Box2D's pickles keep only their constructor's arguments.
+                return ProcessPool(partial(Worker, lambda: env), n_workers, forks=True)
+        make_worker = partial(Worker, make_env)
+        if start_method == "fork":
+            return ProcessPool(make_worker, n_workers, forks=True)
+        # A new interpreter takes seconds to import torch, and this process plays meanwhile.
+        return ProcessPool(make_worker, n_workers, forks=False, stand_in=make_worker().run_in_learner)
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self._close_pool()
+            self.pool = None

@@ -1,0 +1,159 @@
+"""Playing rounds in other processes, each on a copy of the env, and counting their steps as if they were made here."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
+
+from sb3_arena.cem.generation import Generation, Round
+from sb3_arena.cem.play import Player, Step
+from sb3_arena.cem.policies import MlpPolicy
+from sb3_arena.common.algorithm import global_generators_kept
+from sb3_arena.common.features import count_one_hots
+from sb3_arena.common.wrapper_statistics import WrapperStatistics
+from sb3_arena.envs.make import find_spec, make_vec_env
+
+EnvMaker = Callable[[], VecEnv]
+
+
+class Pool(Protocol):
+    def map(self, shared: Any, jobs: Sequence[Any]) -> Iterator[Any]:
+        """Give what each worker's `run(shared, job)` returns, in the order of the jobs."""
+
+    def close(self) -> None: ...
+
+
+class Played(NamedTuple):
+    """A round, as it comes back from a worker."""
+
+    rewards: np.ndarray  # (steps, envs)
+    last_infos: dict[int, dict[int, dict[str, Any]]]  # by step, then by env
+    tally: np.ndarray
+    statistics: np.ndarray | None
+
+
+class Worker:
+    """What runs in each process. A round is decided by its arguments alone, not by what this worker played before."""
+
+    def __init__(self, make_env: EnvMaker) -> None:
+        self.env, self.pickled_policy = BaseAlgorithm._wrap_env(make_env()), b""
+
+    def run(self, pickled_policy: bytes, job: tuple[Round, np.ndarray | None]) -> Played:
+        if pickled_policy != self.pickled_policy:
+            self.player, self.pickled_policy = Player(self.env, cloudpickle.loads(pickled_policy)), pickled_policy
+        (round_, statistics), player, normalizer = job, self.player, self.player.policy.normalizer
+        if player.monitor:
+            player.monitor.log = None  # The learner writes the file.
+        if normalizer is not None and statistics is not None:
+            normalizer.statistics = statistics.copy()
+        set_random_seed(round_.seed)
+        in_play, all_rewards, last_infos = player.start(round_.seed, seeds_env=True), [], {}
+        for _, _, rewards, dones, infos, _ in player.play(round_, in_play):
+            if len(ended := dones.nonzero()[0]):
+                last_infos[len(all_rewards)] = {index: infos[index] for index in ended.tolist()}
+            all_rewards.append(rewards)
+        return Played(np.array(all_rewards), last_infos, in_play.tally, normalizer and normalizer.statistics)
+
+    def run_in_learner(self, pickled_policy: bytes, job: tuple[Round, np.ndarray | None]) -> Played:
+        with global_generators_kept():
+            return self.run(pickled_policy, job)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class RemotePlayer:
+    """Does what a `Player` does, through a pool. Rounds are counted in their order, whoever played them and when."""
+
+    #: A round that was stopped halfway is played again, with the same result.
+    in_play = None
+
+    def __init__(self, pool: Pool, policy: MlpPolicy) -> None:
+        self.pool, self.policy = pool, policy
+        self.pickled_policy = cloudpickle.dumps(copy.deepcopy(policy).cpu())
+
+    def steps(self, generation: Generation) -> Iterator[Step]:
+        """As `Player.steps`, but without actions and observations, and with infos only where an episode ends."""
+        normalizer = self.policy.normalizer
+        if generation.statistics is None and normalizer is not None:
+            generation.statistics = normalizer.statistics.copy()
+        numbers = range(generation.n_rounds_played, generation.round_seeds.size)
+        jobs = [(generation.round(number), generation.statistics) for number in numbers]
+        for played in self.pool.map(self.pickled_policy, jobs):
+            n_steps, n_envs = played.rewards.shape
+            all_dones, no_infos = np.zeros((n_steps, n_envs), bool), [dict[str, Any]() for _ in range(n_envs)]
+            for step in range(min(generation.n_steps_counted, n_steps - 1), n_steps):
+                generation.n_steps_counted = step + 1
+                infos, ended = no_infos, []
+                if by_env := played.last_infos.get(step):
+                    all_dones[step, list(by_env)] = True
+                    infos, ended = [by_env.get(index, {}) for index in range(n_envs)], list(by_env.values())
+                if step == n_steps - 1:
+                    generation.add(played.tally)
+                    if normalizer is not None:
+                        normalizer.update_as(generation.statistics, played.statistics)
+                yield None, None, played.rewards[step], all_dones[step], infos, ended
+
+
+def check_shareable(env: VecEnv) -> None:
+    if unwrap_vec_normalize(env) or WrapperStatistics.of(env):
+        raise ValueError(
+            "Workers cannot share the statistics of VecNormalize or NormalizeObservation. "
+            "Leave normalising to CEM's policy, which does it by default, or train without workers."
+        )
+
+
+def workers_pay(env: VecEnv) -> bool:
+    """Whether `env` can be played by workers, and is of a kind whose steps cost more than sending them does."""
+    is_plain = isinstance(env.unwrapped, DummyVecEnv) and env.num_envs == 1
+    if not is_plain or count_one_hots(env.observation_space):
+        return False
+    try:
+        check_shareable(env)
+        copier(env)
+    except ValueError:
+        return False
+    return True
+
+
+def maker(env_id: str, env_kwargs: dict[str, Any] | None = None) -> EnvMaker:
+    """A function that makes the env in another process, which has not run the user's own `register` calls."""
+    if env_id.startswith("unity:"):
+        raise ValueError("A Unity scene cannot go to workers. For more players, use make_vec_env(id, n_envs).")
+    return partial(_registered_env, find_spec(env_id), env_id, env_kwargs)
+
+
+def _registered_env(spec: gym.envs.registration.EnvSpec, env_id: str, env_kwargs: dict[str, Any] | None) -> VecEnv:
+    gym.registry.setdefault(spec.id, spec)
+    return make_vec_env(env_id, env_kwargs=env_kwargs)
+
+
+def copier(env: VecEnv) -> EnvMaker:
+    """A function that makes a copy of `env`. SB3's wrappers cannot be pickled, so each goes as class and attributes."""
+    layers = []
+    while isinstance(env, VecEnvWrapper):
+        layers.append((type(env), {**env.__getstate__(), "venv": None, "class_attributes": None}))  # type: ignore[dict-item]
+        env = env.venv
+    try:
+        return partial(_unpickled, cloudpickle.dumps((env, layers)))
+    except Exception as error:  # An object may refuse pickling with any exception.
+        raise ValueError(
+            f"This env cannot be copied to workers ({error}). Pass its id, or an env that holds no open file, "
+            "connection or process."
+        ) from error
+
+
+def _unpickled(pickled: bytes) -> VecEnv:
+    env, layers = cloudpickle.loads(pickled)
+    for kind, attributes in reversed(layers):
+        env, inner = kind.__new__(kind), env
+        vars(env).update(attributes, venv=inner, class_attributes=dict(inspect.getmembers(kind)))
+    return env

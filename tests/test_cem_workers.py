@@ -1,0 +1,165 @@
+"""CEM's local worker processes."""
+
+import copy
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_arena import CEM, make_vec_env
+from sb3_arena.cem import workers_pay
+from tests.toy_envs import Probe
+from tests.tuning_envs import DiesOnce
+from tests.zoo_helpers import weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:No generation ended", "ignore:This process .* is multi-threaded")
+STEPS = 1500
+
+
+def make(env=None, n_workers=2, **settings):
+    return CEM("MlpPolicy", env or gym.make("CartPole-v1"), pop_size=6, seed=0, n_workers=n_workers, **settings)
+
+
+def assert_same(model, other):
+    assert model._n_updates == other._n_updates > 1
+    assert th.equal(weights(model), weights(other))
+    np.testing.assert_array_equal(model.policy.normalizer.statistics, other.policy.normalizer.statistics)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    model = make().learn(STEPS)
+    model.close_workers()
+    return model
+
+
+def test_any_number_of_workers_learns_the_same(reference):
+    assert_same(make(n_workers=3).learn(STEPS), reference)
+
+
+def test_spawned_workers_learn_the_same_and_so_does_the_learner_while_it_waits(reference):
+    model = make(start_method="spawn").learn(STEPS // 2)
+    assert model._venue.pool._has_started.wait(120)
+    assert_same(model.learn(STEPS // 2), reference)
+
+
+def test_calls_copies_and_files_continue_exactly(reference, tmp_path):
+    model = make()
+    for _ in range(10):
+        model.learn(STEPS // 20)
+    model.save(tmp_path / "model")
+    for each in copy.deepcopy(model), CEM.load(tmp_path / "model", gym.make("CartPole-v1")), model:
+        assert_same(each.learn(STEPS // 2), reference)
+
+
+def test_a_worker_that_dies_is_replaced(reference, tmp_path):
+    model = make(DiesOnce(gym.make("CartPole-v1"), os.fspath(tmp_path / "died"))).learn(STEPS)
+    assert (tmp_path / "died").exists()
+    assert_same(model, reference)
+
+
+def test_an_env_that_always_crashes_or_raises_is_reported():
+    with pytest.raises(ChildProcessError, match="keep dying"):
+        make(Probe(reward=lambda *_: os._exit(1))).learn(100)
+    with pytest.raises(ZeroDivisionError) as error:
+        make(Probe(reward=lambda *_: 1 / 0)).learn(100)
+    assert "toy_envs.py" in error.value.__notes__[0]
+
+
+class Counter(BaseCallback):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.lengths = [], []
+
+    def _on_step(self):
+        self.steps.append(self.num_timesteps)
+        self.lengths += [self.locals["infos"][i]["episode"]["l"] for i in self.locals["dones"].nonzero()[0]]
+        return True
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_callbacks_and_the_monitor_file_see_every_step_and_episode(n_envs, tmp_path):
+    counter = Counter()
+    make(make_vec_env("CartPole-v1", n_envs, monitor_dir=tmp_path), initial_horizon=20).learn(600, counter)
+    assert counter.steps == list(range(n_envs, 601, n_envs))
+    rows = (tmp_path / "0.monitor.csv").read_text().splitlines()[2:]
+    assert [int(row.split(",")[1]) for row in rows] == counter.lengths
+    assert len(rows) > 12 and 20 in counter.lengths
+
+
+def test_a_change_to_the_env_between_calls_reaches_the_workers():
+    env = Probe()
+    model = make(env).learn(30)
+    env.length = 3
+    assert {episode["l"] for episode in model.learn(30).ep_info_buffer} == {3}
+
+
+class Locked(Probe):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+def test_an_env_that_cannot_be_copied_needs_its_id(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Locked-v0", gym.envs.registration.EnvSpec("Locked-v0", Locked))
+    assert make("Locked-v0").learn(60)._n_updates == 2
+    with pytest.raises(ValueError, match="Pass its id"):
+        make(Locked()).learn(60)
+    with pytest.raises(ValueError, match="VecNormalize"):
+        make(VecNormalize(make_vec_env(Probe))).learn(60)
+
+
+def test_workers_pay_for_single_envs_that_can_be_copied():
+    envs = Probe, Locked, "CartPole-v1", "FrozenLake-v1"
+    assert [workers_pay(make_vec_env(env)) for env in envs] == [True, False, False, False]
+
+
+def test_workers_end_with_their_model():
+    before = set(psutil.Process().children())
+    model = make().learn(100)
+    workers = set(psutil.Process().children()) - before
+    del model
+    gc.collect()
+    assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+
+
+SCRIPT = """
+import os, time, gymnasium as gym
+from sb3_arena import CEM
+
+class Hangs(gym.Wrapper):
+    def step(self, action):
+        os.write(1, b"%d\\n" % os.getpid())
+        time.sleep(600)
+
+CEM("MlpPolicy", Hangs(gym.make("CartPole-v1")), n_workers=2).learn(100)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the learner would play the first episode.")
+def test_no_worker_outlives_a_killed_parent_even_in_the_middle_of_a_step():
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE) as parent:
+        workers = [psutil.Process(int(parent.stdout.readline())) for _ in range(2)]
+        parent.send_signal(signal.SIGKILL)
+
+    def is_alive(worker):
+        try:
+            return worker.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, workers)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(is_alive, workers))
