@@ -12,6 +12,7 @@ from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.cem.process_pool import ProcessPool
 from sb3_arena.cem.ray_workers import RayWorkers
 from sb3_arena.cem.workers import RemotePlayer, Worker, check_shareable, copier, maker
+from sb3_arena.common.features import count_one_hots
 
 
 class Venue:
@@ -65,3 +66,16 @@ class Venue:
         if self.pool is not None:
             self._close_pool()
             self.pool = None
+
+
+def workers_pay(env: VecEnv) -> bool:
+    """Whether `env` can be played by local workers, and is of a kind whose steps cost more than sending them does."""
+    is_plain = isinstance(env.unwrapped, DummyVecEnv) and env.num_envs == 1
+    if not is_plain or unwrap_vec_wrapper(env, RayWorkers) or count_one_hots(env.observation_space):
+        return False
+    try:
+        check_shareable(env)
+        copier(env)
+    except ValueError:
+        return False
+    return True

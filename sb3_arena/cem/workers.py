@@ -11,13 +11,12 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from sb3_arena.cem.generation import Generation, Round
 from sb3_arena.cem.play import Player, Step
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.common.algorithm import global_generators_kept
-from sb3_arena.common.features import count_one_hots
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.envs.make import find_spec, make_vec_env
 
@@ -109,19 +108,6 @@ def check_shareable(env: VecEnv) -> None:
             "Workers cannot share the statistics of VecNormalize or NormalizeObservation. "
             "Leave normalising to CEM's policy, which does it by default, or train without workers."
         )
-
-
-def workers_pay(env: VecEnv) -> bool:
-    """Whether `env` can be played by workers, and is of a kind whose steps cost more than sending them does."""
-    is_plain = isinstance(env.unwrapped, DummyVecEnv) and env.num_envs == 1
-    if not is_plain or count_one_hots(env.observation_space):
-        return False
-    try:
-        check_shareable(env)
-        copier(env)
-    except ValueError:
-        return False
-    return True
 
 
 def maker(env_id: str, env_kwargs: dict[str, Any] | None = None) -> EnvMaker:
