@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
-from sb3_arena.zoo import Config, Experiment, load_agent, train
+from sb3_arena.zoo import Config, Experiment, load_agent, resume, train
 from sb3_arena.zoo.results.curves import read_episodes
 from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
 from tests.zoo_helpers import Counter, weights
@@ -345,3 +345,15 @@ def test_only_watching_makes_an_env_draw():
         assert env.get_images()[0].ndim == 3
     with Experiment(config.overlay({"env_wrapper": "AddRenderObservation"})) as experiment:
         assert len(experiment.training_env().observation_space.shape) == 3
+
+
+@pytest.mark.parametrize("algo", ["reinforce", "a2c"])
+def test_normalised_integers_are_not_rounded(monkeypatch, algo):
+    monkeypatch.setattr(Counter, "observation_space", gym.spaces.Box(0, 9, (1,), np.uint16))
+    config = Config(algo, "Counter-v0", {"n_timesteps": 100, "n_envs": 1, "normalize": True, "frame_stack": 2})
+    with monkeypatch.context() as as_in_the_zoo:
+        as_in_the_zoo.setattr("sb3_arena.zoo.runs.wrapping._standardized", lambda space, _: space)
+        run = train(config, eval_freq=-1, verbose=0).folder
+    assert resume(run, 200).model.observation_space.dtype == np.float32
+    with load_agent(run) as agent:
+        assert agent.evaluation_env(1).reset()[0, -1] == pytest.approx(-(2**0.5), abs=0.03)

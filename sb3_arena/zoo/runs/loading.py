@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_arena.common.algorithm import ArenaAlgorithm, global_generators_kept
 from sb3_arena.common.checks import limited_weights
@@ -39,16 +39,22 @@ def load_model(
     """
     is_ours, state = issubclass(config.algorithm, ArenaAlgorithm), read_state(path)
     statistics = state["statistics"] if state else _zoo_statistics(config, path, may_unpickle=not is_ours)
-    load = partial(config.algorithm.load, path, env, device, force_reset=force_reset, **changes)
+    replacements: dict[str, Any] = {}
+    if is_ours and standardize_observations(statistics):
+        replacements["wrapper_statistics"] = None  # The config's wrappers apply them, so the model must not.
+    wrapper = None if env is None else unwrap_vec_normalize(env)
+    if env and wrapper and wrapper.observation_space != wrapper.venv.observation_space:
+        replacements["observation_space"] = env.observation_space  # Other trainers leave it the env's integer one.
+    load = partial(
+        config.algorithm.load, path, env, device, custom_objects=replacements, force_reset=force_reset, **changes
+    )
     with explained(f"Cannot load {path} as {config.algo} with this env and config", KeyError, RuntimeError):
-        return (_load_ours(config, load, statistics) if is_ours else _load_sb3s(load, env, seed)), statistics
+        return (_load_ours(config, load, replacements) if is_ours else _load_sb3s(load, env, seed)), statistics
 
 
-def _load_ours(config: Config, load: _Load, statistics: Statistics) -> BaseAlgorithm:
-    # The config's wrappers will standardise the observations, so the model must not do it again.
-    replacements: dict[str, Any] = {"wrapper_statistics": None} if standardize_observations(statistics) else {}
+def _load_ours(config: Config, load: _Load, replacements: dict[str, Any]) -> BaseAlgorithm:
     try:
-        return load(custom_objects=replacements)
+        return load()
     except NeedsPickleError:  # The config names the user's classes, so nothing has to be unpickled.
         classes = {key: value for key, value in config.arguments.items() if key.endswith(("_class", "_kwargs"))}
         if isinstance(config.policy, type):

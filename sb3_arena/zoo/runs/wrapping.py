@@ -76,7 +76,17 @@ def _makes(make: Any, *kinds: type) -> bool:
 def _wrapped(env: Any, wrappers: Sequence[Callable]) -> Any:
     for wrapper in wrappers:
         env = call(wrapper, env)
+        if isinstance(env, VecNormalize) and env.norm_obs:
+            env.observation_space = _standardized(env.observation_space, env)
     return env
+
+
+def _standardized(space: Any, wrapper: VecNormalize) -> Any:
+    """`VecNormalize` gives floats but keeps an integer space, to which buffers and frame stacks would round them."""
+    if isinstance(space, gym.spaces.Dict):
+        keys = wrapper.norm_obs_keys or ()
+        return gym.spaces.Dict([(key, _standardized(part, wrapper) if key in keys else part) for key, part in space.items()])
+    return space if space.dtype.kind == "f" else gym.spaces.Box(-wrapper.clip_obs, wrapper.clip_obs, space.shape)
 
 
 def call(make: Any, *args: Any) -> Any:
