@@ -90,7 +90,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--vec-env", choices=["dummy", "subproc"], help="subproc: a process for each env")
     add("--device", help="auto (default), cpu or cuda")
-    add("--num-threads", help="for torch", **_COUNT)
+    add("--num-threads", help="for torch, and the cores for CEM's workers (default: all)", **_COUNT)
 
 
 def _add_agent_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -357,3 +358,22 @@ def test_normalised_integers_are_not_rounded(monkeypatch, algo):
     assert resume(run, 200).model.observation_space.dtype == np.float32
     with load_agent(run) as agent:
         assert agent.evaluation_env(1).reset()[0, -1] == pytest.approx(-(2**0.5), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "values", "n_workers"),
+    [
+        ("Counter-v0", {}, 2),
+        ("Counter-v0", {"n_workers": 1}, 1),
+        ("Counter-v0", {"normalize": True}, 1),
+        ("Counter-v0", {"callback": {f"{__name__}.StopAt": {"step": 999}}}, 1),
+        ("CartPole-v1", {}, 1),
+    ],
+)
+def test_cem_gets_every_core_where_that_pays(monkeypatch, env_id, values, n_workers):
+    monkeypatch.setattr("sb3_arena.zoo.runs.training.usable_cores", lambda: 2)
+    result = train(Config("cem", env_id, {"n_timesteps": 50, **values}), eval_episodes=1, verbose=0)
+    assert result.model.n_workers == load_agent(result.folder).config.values.get("n_workers", 1) == n_workers
+    if n_workers > 1:
+        resume(result.folder, 100)
+        assert read_episodes(result.folder)["steps"].tolist() == list(range(5, 101, 5))

@@ -14,6 +14,7 @@ from sb3_arena.cli import main
 @pytest.fixture
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sb3_arena.zoo.runs.training.usable_cores", lambda: 1)  # As the other cores run other tests.
 
 
 @pytest.fixture

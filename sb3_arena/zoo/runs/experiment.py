@@ -80,6 +80,8 @@ class Experiment:
         self.close()
 
     def close(self) -> None:
+        if close_workers := getattr(getattr(self, "model", None), "close_workers", None):
+            close_workers()
         envs = [self.env, *self._eval_envs.values()]
         self._eval_envs.clear()
         for env in filter(None, envs):

@@ -21,7 +21,9 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 from stable_baselines3.common.utils import get_latest_run_id
 
+from sb3_arena.cem import workers_pay
 from sb3_arena.common.checks import check_choice
+from sb3_arena.common.cores import usable_cores
 from sb3_arena.common.files import atomic_write, set_aside
 from sb3_arena.zoo.configs.config import Config, read_section
 from sb3_arena.zoo.configs.env_ids import UNITY_EDITOR
@@ -35,6 +37,8 @@ from sb3_arena.zoo.runs.options import Options
 from sb3_arena.zoo.runs.run_folder import RunFolder, latest_of
 from sb3_arena.zoo.runs.supervisor import Supervisor
 
+#: A generation seldom has enough episodes to keep more busy.
+_MOST_AUTOMATIC_WORKERS = 32
 _FIXED_ON_RESUME = {"seed", "log_folder", "trained_agent", "eval_episodes", "eval_env_kwargs", "vec_env"}
 
 
@@ -68,6 +72,7 @@ def train(config: Config, **flags: Any) -> Result:
     if options.trained_agent:
         config = _continuing(config, Path(options.trained_agent))
     with _experiment(config, options) as experiment:
+        config = experiment.config = _on_all_cores(experiment, options)
         model = _first_model(experiment, options)
         if first_step := model.num_timesteps:
             experiment.config = config.overlay({"n_timesteps": first_step + config.n_timesteps})
@@ -142,6 +147,18 @@ def _where_to_resume(run: RunFolder) -> tuple[Path | None, dict[str, Any]]:
             set_aside(path, error)
     source = latest_of([run.checkpoint, run.final_model]) if run.checkpoint.exists() else run.latest_model()
     return source, read_state(source) if source else {}
+
+
+def _on_all_cores(experiment: Experiment, options: Options) -> Config:
+    """The config, with a CEM worker for each core where that pays and nothing needs to see each step."""
+    config = experiment.config
+    if config.algo != "cem" or "n_workers" in config.values or config.callbacks or config.vec_env_wrappers:
+        return config
+    env = experiment.training_env()
+    if env.render_mode is not None or not workers_pay(env):
+        return config
+    n_cores = options.num_threads if options.num_threads > 0 else usable_cores()
+    return config.overlay({"n_workers": min(n_cores, _MOST_AUTOMATIC_WORKERS)})
 
 
 def _continuing(config: Config, model: Path) -> Config:

@@ -85,7 +85,9 @@ def _standardized(space: Any, wrapper: VecNormalize) -> Any:
     """`VecNormalize` gives floats but keeps an integer space, to which buffers and frame stacks would round them."""
     if isinstance(space, gym.spaces.Dict):
         keys = wrapper.norm_obs_keys or ()
-        return gym.spaces.Dict([(key, _standardized(part, wrapper) if key in keys else part) for key, part in space.items()])
+        return gym.spaces.Dict(
+            [(key, _standardized(part, wrapper) if key in keys else part) for key, part in space.items()]
+        )
     return space if space.dtype.kind == "f" else gym.spaces.Box(-wrapper.clip_obs, wrapper.clip_obs, space.shape)
 
 
