@@ -215,6 +215,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback or not is_refusal(error):
             raise
-        notes = getattr(error, "__notes__", [])
+        notes = [note for note in getattr(error, "__notes__", []) if "\n" not in note]  # Not a worker's traceback.
         _report(args.command, "error", ". ".join([str(error).rstrip("."), *notes]) if notes else error)
         return 1

@@ -377,3 +377,13 @@ def test_cem_gets_every_core_where_that_pays(monkeypatch, env_id, values, n_work
     if n_workers > 1:
         resume(result.folder, 100)
         assert read_episodes(result.folder)["steps"].tolist() == list(range(5, 101, 5))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker has the patched env")
+def test_a_bug_in_a_worker_keeps_its_traceback_and_a_refusal_is_one_line(cli, monkeypatch):
+    command = "train --algo cem --env Counter-v0 -n 1e5 -params n_workers:2"
+    error = cli(f"{command} monitor_kwargs.info_keywords:[height]", 1).err
+    assert "height" in error and "File" not in error
+    monkeypatch.setattr(Counter, "step", lambda *_: int("x"))
+    with pytest.raises(ValueError, match="invalid literal"):
+        cli(command)

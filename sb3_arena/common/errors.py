@@ -1,5 +1,6 @@
 """Telling a refusal, which speaks to the user in one line, from a bug, which is better served by its traceback."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ _NUMPY = Path(np.__file__).parent
 
 def _origin(error: BaseException) -> tuple[bool, bool]:
     """Whether the error arose in this package, and whether from a `raise` statement. Numpy's are its caller's."""
-    frames = traceback.extract_tb(error.__traceback__)
-    origin = next(frame for frame in reversed(frames) if not Path(frame.filename).is_relative_to(_NUMPY))
-    return Path(origin.filename).is_relative_to(_PACKAGE), (origin.line or "").startswith("raise ")
+    frames = [(frame.filename, frame.line or "") for frame in traceback.extract_tb(error.__traceback__)]
+    for note in getattr(error, "__notes__", ()):  # An error from a worker process brings its traceback as a note.
+        frames += re.findall(r'^  File "(.+)", line \d+.*\n +(.*)', note, re.MULTILINE)
+    file, line = next(frame for frame in reversed(frames) if not Path(frame[0]).is_relative_to(_NUMPY))
+    return Path(file).is_relative_to(_PACKAGE), line.startswith("raise ")
 
 
 def is_refusal(error: BaseException) -> bool:
