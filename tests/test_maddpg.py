@@ -109,7 +109,7 @@ def test_values_and_gradients_equal_those_of_one_agent_at_a_time(layout, activat
     actions = th.stack([plain_mlp(policy.actor.mu, i, observations[:, i]) for i in range(3)], 1).tanh()
     own_only = [th.where((th.arange(3) == i)[:, None], actions, actions.detach()) for i in range(3)]
     expected = th.stack([th.stack([value(c, i, own_only[i]) for i in range(3)], 1) for c in range(2)])
-    q_values = policy.critic.through_own_actions(observations, policy.squash(policy.actor(observations)))
+    q_values = policy.critic.through_own_actions(observations, policy.actions.squash(policy.actor(observations)))
     in_arrays = in_numpy(policy.critic)(observations.numpy(), actions.detach().numpy())
     for found in q_values.detach(), in_arrays:
         np.testing.assert_allclose(np.broadcast_to(found, expected.shape), expected.detach(), atol=1e-4)
@@ -144,9 +144,13 @@ class OwnForward(MlpPolicy):
         return super().forward(observations) * th.tensor([1.0, 0.0])
 
 
-@pytest.mark.parametrize("policy_class", [OwnActor, OwnForward])
-def test_what_a_subclass_computes_is_played(policy_class):
-    model = MADDPG(policy_class, TENNIS, **SMALL, noise_std=0).learn(200)
+def test_a_subclass_that_training_would_not_see_is_refused():
+    with pytest.raises(ValueError, match="Override make_actor"):
+        MADDPG(OwnForward, TENNIS)
+
+
+def test_what_a_subclass_computes_is_played():
+    model = MADDPG(OwnActor, TENNIS, **SMALL, noise_std=0).learn(200)
     played, observations = model.replay_buffer.actions[52:200], model.replay_buffer.observations[:200]
     for actions in played, model.predict(observations)[0], model.policy(th.from_numpy(observations)).detach().numpy():
         assert actions[..., 0].any() and not actions[..., 1].any()

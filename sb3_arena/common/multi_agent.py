@@ -40,7 +40,7 @@ def agent_observation_space(observation_space: spaces.Space, action_space: space
             "on the number of agents. Give each the shape (agents, values)."
         )
     low, high = observation_space.low.min(0), observation_space.high.max(0)
-    return spaces.Box(low, high, dtype=observation_space.dtype.type)  # type: ignore[union-attr]
+    return spaces.Box(low, high, dtype=observation_space.dtype.type)
 
 
 def joint_shapes(observation_space: spaces.Space, action_space: spaces.Space) -> tuple[int, int, int]:

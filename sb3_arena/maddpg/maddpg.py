@@ -13,10 +13,10 @@ from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.archive import Source
-from sb3_arena.common.checks import check_array_size, check_choice, check_count, check_finite, check_flag, check_number
+from sb3_arena.common.checks import check_finite
 from sb3_arena.common.features import as_batch, unflatten
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
-from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
+from sb3_arena.common.symmetry import Symmetries
 from sb3_arena.envs.make import resolve_env
 from sb3_arena.maddpg import losses
 from sb3_arena.maddpg.actor_critic import CriticKind
@@ -24,6 +24,7 @@ from sb3_arena.maddpg.migration import upgrade_format_1
 from sb3_arena.maddpg.noise import PERSISTENCE, decayed, next_noise
 from sb3_arena.maddpg.policies import CnnPolicy, MlpPolicy
 from sb3_arena.maddpg.replay import Batch, JointReplay
+from sb3_arena.maddpg.settings import check_env_fits, check_settings, find_symmetries
 from sb3_arena.networks.adam import make_optimizer
 from sb3_arena.networks.layers import in_numpy
 from sb3_arena.networks.weights import Weights
@@ -76,8 +77,8 @@ class MADDPG(ArenaAlgorithm):
     :param saturation_half_life: the steps in which the saturation penalty goes half way to its final weight.
     :param target_policy_noise: the standard deviation of the noise on the target actors' actions.
     :param target_noise_clip: the bound of that noise.
-    :param averaging_updates: `predict` plays the actors' weights averaged over about this many of their updates,
-        which is far steadier than their latest. None plays the latest.
+    :param averaging_updates: `predict` plays the actors' weights averaged over about this many of their updates, or a
+        tenth of all so far if that is fewer. That is far steadier than the latest weights, which None plays.
     :param decay_after: after this many updates, a learning rate that is a number falls as one over the square root of
         their count, which lets the networks settle however long the run is. None keeps it fixed.
     """
@@ -183,8 +184,8 @@ class MADDPG(ArenaAlgorithm):
             self._setup_model()
 
     def _setup_model(self) -> None:
-        self._check_settings()
-        self.symmetries = self._find_symmetries()
+        check_settings(self)
+        self.symmetries = find_symmetries(self)
         self.set_random_seed(self.seed)
         shared_actor, team_reward = (
             self.automatic[name] if getattr(self, name) == "auto" else bool(getattr(self, name))
@@ -220,8 +221,7 @@ class MADDPG(ArenaAlgorithm):
         :param reset_num_timesteps: count steps, and schedules, from 0. Replay, noise and episodes carry on either way.
         :param progress_bar: show one.
         """
-        if self.action_noise is not None:
-            raise ValueError("MADDPG takes no action_noise. Set noise_type and noise_std, which fades by itself.")
+        check_settings(self)  # They may have been assigned to since the last call.
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -233,7 +233,7 @@ class MADDPG(ArenaAlgorithm):
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
             buffer_actions = self._explore()
-            actions = self.policy.head.to_action(buffer_actions)
+            actions = self.policy.actions.to_env(buffer_actions)
             new_obs, rewards, dones, infos = env.step(actions)
             self._remember(buffer_actions, new_obs, rewards, dones, infos)
             self.num_timesteps += env.num_envs
@@ -268,7 +268,7 @@ class MADDPG(ArenaAlgorithm):
                 observations, actions = self._tensor(batch.observations), self._tensor(batch.actions)
 
                 # Targets need no gradient, so they are worked out in numpy, which is quicker.
-                next_actions = policy.squash(in_numpy(policy.actor_target)(batch.next_observations), np)
+                next_actions = policy.actions.squash(in_numpy(policy.actor_target)(batch.next_observations), np)
                 next_q_values = in_numpy(policy.critic_target)(batch.next_observations, self._smoothed(next_actions))
                 targets = self._tensor(losses.td_targets(batch.rewards, batch.discounts, next_q_values))
 
@@ -280,8 +280,8 @@ class MADDPG(ArenaAlgorithm):
                 if self._n_updates % self.policy_delay == 0:
                     outputs = policy.actor(observations)
                     with weights["critic"].frozen():
-                        q_values = policy.critic.through_own_actions(observations, policy.squash(outputs))
-                        actor_loss = losses.actor_loss(q_values, policy.saturation(outputs), penalty)
+                        q_values = policy.critic.through_own_actions(observations, policy.actions.squash(outputs))
+                        actor_loss = losses.actor_loss(q_values, policy.actions.saturation(outputs), penalty)
                         self._descend("actor", actor_loss, self.actor_optimizer)
                     weights["actor_target"].follow(weights["actor"], self.tau)
                     if self.averaging_updates:
@@ -304,7 +304,7 @@ class MADDPG(ArenaAlgorithm):
         if not self.target_policy_noise:
             return actions
         noise = self.target_policy_noise * self.rng.standard_normal(actions.shape, np.float32)
-        return self.policy.clip(actions + noise.clip(-self.target_noise_clip, self.target_noise_clip))
+        return self.policy.actions.clip(actions + noise.clip(-self.target_noise_clip, self.target_noise_clip))
 
     def _averaging_share(self) -> float:
         """The average reaches back no further than a tenth of the run, so that it keeps up with early progress."""
@@ -336,10 +336,10 @@ class MADDPG(ArenaAlgorithm):
         policy, rows = self.policy, self.policy.rows(self._last_obs)
         policy.observe(rows)
         if self.n_transitions < self.learning_starts:
-            return self.rng.uniform(-1, 1, self.noise.shape).astype(np.float32)
+            return policy.actions.clip(self.rng.uniform(-1, 1, self.noise.shape).astype(np.float32))
         fresh = self.rng.standard_normal(self.noise.shape, np.float32)
         self.noise = next_noise(self.noise, fresh, PERSISTENCE[self.noise_type])
-        return policy.clip(policy.act(rows, policy.actor) + self.current_noise_std() * self.noise)
+        return policy.actions.clip(policy.act(rows, policy.actor) + self.current_noise_std() * self.noise)
 
     def _remember(self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
         """Store a step as the env gave it, before any VecNormalize."""
@@ -394,13 +394,10 @@ class MADDPG(ArenaAlgorithm):
     def _faded(self, first: float, final: float, half_life: float | None) -> float:
         return decayed(first, final, half_life, max(self.n_transitions - self.learning_starts, 0))
 
-    def _scheduled(self, setting: float | Schedule) -> float:
-        return setting(max(self._current_progress_remaining, 0.0)) if callable(setting) else setting
-
     def current_noise_std(self) -> float:
         """The standard deviation of the exploration noise at this point of training."""
         if callable(self.noise_std):
-            return self._scheduled(self.noise_std)
+            return self.noise_std(max(self._current_progress_remaining, 0.0))
         return self._faded(self.noise_std, self.final_noise_std, self.noise_half_life)
 
     def _rate(self, setting: float | Schedule, progress_remaining: float) -> float:
@@ -410,7 +407,7 @@ class MADDPG(ArenaAlgorithm):
             return setting
         return setting * math.sqrt(self.decay_after / self._n_updates)
 
-    def lr_schedule(self, progress_remaining: float) -> float:  # type: ignore[override]
+    def lr_schedule(self, progress_remaining: float) -> float:
         """The actors' rate. To change it during training, assign to this or to `learning_rate`."""
         return self._rate(self.learning_rate, progress_remaining)
 
@@ -423,40 +420,6 @@ class MADDPG(ArenaAlgorithm):
         update_learning_rate(self.critic_optimizer, critic_rate)
         self.logger.record("train/learning_rate", actor_rate)
 
-    def _check_settings(self) -> None:
-        for name in "buffer_size", "batch_size", "n_steps", "policy_delay":
-            check_count(name, getattr(self, name))
-        for name in "learning_starts", "opening_updates", "opening_steps":
-            check_count(name, getattr(self, name), least=0)
-        check_number("tau", self.tau, above=0, most=1)
-        for name in "gamma", "opening_share":
-            check_number(name, getattr(self, name), least=0, most=1)
-        check_number("updates_per_step", self.updates_per_step, above=0, most=10_000)
-        check_number("saturation_half_life", self.saturation_half_life, above=0)
-        for name in "saturation_penalty", "final_saturation_penalty", "final_noise_std":
-            check_number(name, getattr(self, name), least=0)
-        for name in "target_policy_noise", "target_noise_clip":
-            check_number(name, getattr(self, name), least=0)
-        for name in "learning_rate", "noise_std":
-            check_number(name, self._scheduled(getattr(self, name)), least=0)
-        check_choice("critic", self.critic, ["central", "per_agent", "local"])
-        check_choice("noise_type", self.noise_type, PERSISTENCE)
-        for name in self.automatic:
-            if getattr(self, name) != "auto":
-                check_flag(f'{name}, unless "auto",', getattr(self, name))
-        if self.reward_scale != "auto":
-            check_number('reward_scale, unless "auto",', self.reward_scale, above=0)
-        if self.critic_learning_rate is not None:
-            check_number("critic_learning_rate", self._scheduled(self.critic_learning_rate), least=0)
-        if self.noise_half_life is not None:
-            check_number("noise_half_life", self.noise_half_life, above=0)
-        for name in "averaging_updates", "decay_after":
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        check_array_size(
-            "batch_size x an observation's values", self.batch_size, spaces.flatdim(self.observation_space)
-        )
-
     @classmethod
     def _check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         joint_shapes(observation_space, action_space)
@@ -465,31 +428,10 @@ class MADDPG(ArenaAlgorithm):
         # Updates take most of the time, so further parallel envs would only leave more episodes unfinished.
         return resolve_env(env, batched_slots=4)
 
-    def _find_symmetries(self) -> list[Symmetry]:
-        if self.symmetry == "auto":
-            symmetries = [] if self.env is None else declared_symmetries(self.env)
-        else:
-            symmetries = as_symmetries(self.symmetry)
-        for symmetry in symmetries:
-            try:
-                symmetry.check_spaces(self.observation_space, self.action_space)
-            except ValueError as error:
-                if self.symmetry != "auto":
-                    raise
-                remedy = "The env declares it. If a wrapper has changed the spaces, pass another symmetry or None."
-                raise ValueError(f"{error} {remedy}") from None
-        return symmetries
-
     def _prepare_replay(self) -> None:
-        check_count("buffer_size, to hold a step of each env,", self.buffer_size, least=self.n_envs)
-        wrapper = self._vec_normalize_env
-        if wrapper and _shapes(wrapper.observation_space) != _shapes(self.observation_space):
-            raise ValueError(
-                "A wrapper around VecNormalize changes the observations' shape. "
-                "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itself."
-            )
+        check_env_fits(self)
         check_finite("the env's observations", self.policy.rows(self._last_obs))
-        self.symmetries = self._find_symmetries()
+        self.symmetries = find_symmetries(self)
         self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
 
     def _new_replay_buffer(self) -> JointReplay:
@@ -520,7 +462,3 @@ class MADDPG(ArenaAlgorithm):
         self.replay_buffer = replay_buffer
         rewards = self._learned_rewards(replay_buffer.rewards[: replay_buffer.size()])
         self.largest_reward = max(self.largest_reward, float(abs(rewards).max(initial=0)))
-
-
-def _shapes(space: spaces.Space) -> Any:
-    return [part.shape for part in space.values()] if isinstance(space, spaces.Dict) else space.shape

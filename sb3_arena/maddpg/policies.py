@@ -12,16 +12,16 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
-from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
-from sb3_arena.common.checks import check_count, check_finite, check_flag
+from sb3_arena.common.checks import check_count, check_finite, check_flag, check_number
 from sb3_arena.common.encoding import saved_as
-from sb3_arena.common.features import as_batch, count_one_hots, flatten, unflatten
-from sb3_arena.common.heads import UNBOUNDED_FROM, Gaussian, action_scale
+from sb3_arena.common.features import as_batch, count_one_hots, flatten
+from sb3_arena.common.heads import UNBOUNDED_FROM
 from sb3_arena.common.multi_agent import agent_observation_space, joint_shapes
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
+from sb3_arena.maddpg.actions import ActionRange
 from sb3_arena.maddpg.actor_critic import Actor, Critic, CriticKind, FromRows
 from sb3_arena.networks.layers import has_hooks, in_numpy, in_pieces
 from sb3_arena.networks.mlp import Mlp, NetArch, StackedLinear, hidden_sizes
@@ -111,13 +111,7 @@ class MlpPolicy(ArenaPolicy):
         self.n_agents, observation_size, self.action_size = joint_shapes(observation_space, action_space)
         self.n_actors = 1 if shared_actor else self.n_agents
         self.agent_space = agent_observation_space(observation_space, action_space)
-        self.head = Gaussian(action_space, unbounded_from)
-        centre, reach, is_bounded = (
-            each.reshape(self.n_agents, -1) for each in action_scale(action_space, unbounded_from)
-        )
-        self.centre, self.reach, self.is_bounded = centre, np.where(reach > 0, reach, 1), is_bounded
-        self.lowest, self.highest = self._scaled(action_space.low), self._scaled(action_space.high)
-        self.all_bounded = bool(self.is_bounded.all())
+        self.actions = ActionRange(action_space, self.n_agents, unbounded_from)
         self.reads_images = is_image_space(self.agent_space)
         self.input_scale = 1 / 255 if self.reads_images and normalize_images else 1.0
         # Agents that share an actor must share its statistics, or one observation would mean two things.
@@ -138,8 +132,15 @@ class MlpPolicy(ArenaPolicy):
             vars(self)[name] = value
 
     def _check_settings(self) -> None:
+        if self.overrides("forward", "_predict"):
+            raise ValueError(
+                f"{type(self).__name__} overrides forward() or _predict(), which training does not go through. "
+                "Override make_actor(): what its module computes is trained, played and exported."
+            )
         for name in "layer_norm", "normalize_observations", "normalize_images":
             check_flag(name, getattr(self, name))
+        if self.unbounded_from != math.inf:
+            check_number("unbounded_from", self.unbounded_from, above=0)
         check_count("n_critics", self.n_critics)
         check_count("action_layer", self.action_layer, least=0)
         if self.action_layer >= max(len(self.critic_layers), 1):
@@ -158,9 +159,9 @@ class MlpPolicy(ArenaPolicy):
             self.features_extractor_class(space, **self.features_extractor_kwargs) for _ in range(count)
         ]
         n_features = extractors[0].features_dim
-        return [FromRows(each, space) for each in extractors] if isinstance(
-            space, spaces.Dict
-        ) else extractors, n_features
+        if isinstance(space, spaces.Dict):
+            extractors = [FromRows(extractor, space) for extractor in extractors]
+        return extractors, n_features
 
     def make_actor(self) -> nn.Module:
         """Inputs (n, agents, *shape) -> outputs before tanh (n, agents, action values)."""
@@ -192,15 +193,12 @@ class MlpPolicy(ArenaPolicy):
     def plain_actors(self) -> list[list[tuple[th.Tensor, th.Tensor]]] | None:
         """For each played actor, each layer's weights and biases; or None if these do not tell what is played."""
         actor = self.played_actor
-        if self._has_own_forward() or type(actor) is not Actor or actor.extractors or type(actor.mu) is not Mlp:
+        if type(actor) is not Actor or actor.extractors or type(actor.mu) is not Mlp:
             return None
         if has_hooks(actor) or (parts := actor.mu.plain_parts()) is None:
             return None
         by_actor = zip(*parts[0], strict=True) if self.n_actors > 1 else [parts[0]]
         return [list(zip(tensors[::2], tensors[1::2], strict=True)) for tensors in by_actor]
-
-    def _has_own_forward(self) -> bool:
-        return has_hooks(self) or self.overrides("forward", "_predict")
 
     @contextmanager
     def updating(self, work: int) -> Iterator[None]:
@@ -239,44 +237,17 @@ class MlpPolicy(ArenaPolicy):
             rows = rows.float() * self.input_scale if normalizer is None else normalizer(rows)
         return rows.reshape(-1, self.n_agents, *self.agent_space.shape)
 
-    def _scaled(self, actions: np.ndarray) -> np.ndarray:
-        """The env's actions -> (n, agents, values), on the scale where bounds are -1 and 1."""
-        with np.errstate(over="ignore"):  # The largest float64 stands for infinity anyway.
-            return ((actions.reshape(-1, *self.centre.shape) - self.centre) / self.reach).astype(np.float32)
-
-    def squash(self, outputs: Any, xp: Any = th) -> Any:
-        """An actor's outputs -> its actions, on the scale where bounds are -1 and 1. `xp` is `torch` or `numpy`."""
-        if self.all_bounded:
-            return xp.tanh(outputs)
-        return xp.where(xp.asarray(self.is_bounded, device=outputs.device), xp.tanh(outputs), outputs)
-
-    def saturation(self, outputs: th.Tensor) -> th.Tensor:
-        """What the actors' penalty squares. An unbounded action may have to be large, so it counts by its logarithm."""
-        if self.all_bounded:
-            return outputs
-        return th.where(th.as_tensor(self.is_bounded, device=outputs.device), outputs, outputs.asinh())
-
-    def clip(self, actions: np.ndarray) -> np.ndarray:
-        """Bring actions with noise back within their bounds."""
-        return np.minimum(np.maximum(actions, self.lowest), self.highest)
-
     def forward(self, observations: PyTorchObs, action_masks: None = None) -> th.Tensor:
         """Observations -> the env's actions, wholly in torch. Continuous actions have no masks."""
         inputs = self.inputs(flatten(observations, self.observation_space, th))
-        return self.head.to_action(self.squash(self.played_actor(inputs)), th)
+        return self.actions.to_env(self.actions.squash(self.played_actor(inputs)), th)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         return self(observation)
 
     def act(self, rows: np.ndarray, actor: nn.Module) -> np.ndarray:
         """n rows -> the actor's actions (n, agents, values), on the scale where bounds are -1 and 1."""
-        if self._has_own_forward():
-            with th.no_grad():
-                observations = obs_as_tensor(unflatten(rows, self.observation_space), self.device)
-                played = self._predict(observations, deterministic=True)
-            actions = self._scaled(played.numpy(force=True))
-        else:
-            actions = self.squash(in_numpy(actor)(self.inputs(rows)), np)
+        actions = self.actions.squash(in_numpy(actor)(self.inputs(rows)), np)
         check_finite("the actor's actions", actions, "Check the observations, or lower learning_rate")
         return actions
 
@@ -288,8 +259,10 @@ class MlpPolicy(ArenaPolicy):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As with SB3's DDPG, there is no noise outside training, whatever `deterministic` is."""
+        if self.training:
+            self.set_training_mode(False)
         observations, was_batch = as_batch(observation, self.observation_space)
-        actions = self.head.to_action(
+        actions = self.actions.to_env(
             in_pieces(lambda rows: self.act(rows, self.played_actor), self.rows(observations))
         )
         return (actions if was_batch else actions[0]), state
