@@ -185,7 +185,9 @@ def test_a_pixel_lit_a_quarter_as_often_steps_twice_as_far():
     pictures = np.zeros((4, 64), bool)
     pictures[:, 0] = pictures[0, 1] = True
     options = {"hidden_units": 1, "pixel_init_std": 0}
-    policy = REINFORCE("PongPolicy", Probe(gym.spaces.Box(0, 255, (1, 8, 8), np.uint8)), 0.1, policy_kwargs=options).policy
+    policy = REINFORCE(
+        "PongPolicy", Probe(gym.spaces.Box(0, 255, (1, 8, 8), np.uint8)), 0.1, policy_kwargs=options
+    ).policy
     policy.observe(pack(pictures))
     policy.hidden(th.from_numpy(pack(pictures))).sum().backward()
     policy.optimizer.step()

@@ -60,6 +60,10 @@ def test_trains_saves_and_predicts(algorithm, given, tmp_path):
         np.testing.assert_allclose(model.policy(model.policy.obs_to_tensor(observation)[0])[0].detach(), action, 1e-4)
 
 
+def test_whole_numbers_that_a_wrapper_has_standardised_are_not_rounded():
+    assert flatten(np.float32([[-0.5, 0.25]]), spaces.Box(0, 9, (2,), np.uint16)).tolist() == [[-0.5, 0.25]]
+
+
 @pytest.mark.parametrize("space", OBSERVATION_SPACES[:-1], ids=str)
 def test_rows_match_gymnasiums_flatten(space):
     space.seed(0)
@@ -103,8 +107,6 @@ def test_learns_behind_vec_normalize(algorithm):
     [
         ({"action_space": spaces.Tuple([spaces.Discrete(2)])}, "Actions of Tuple"),
         ({"observation_space": spaces.Text(4)}, "Observations of Text"),
-        ({"observation_space": spaces.Tuple([spaces.Discrete(2)])}, "FlattenObservation"),
-        ({"observation_space": spaces.Dict(a=spaces.Dict(b=spaces.Discrete(2)))}, "flat Dict"),
     ],
 )
 def test_other_spaces_are_refused(algorithm, given, message):

@@ -45,4 +45,4 @@ def test_gymnasiums_wrapper_counts_too(tmp_path):
     REINFORCE("MlpPolicy", env, seed=0).learn(200).save(tmp_path / "model")
     env.update_running_mean, raw = False, np.float32([1, 0, 3])
     statistics = REINFORCE.load(tmp_path / "model").wrapper_statistics
-    np.testing.assert_allclose(statistics.standardize(raw), env.observation(raw), rtol=1e-5)
+    np.testing.assert_allclose(statistics.standardize(raw, env.observation_space), env.observation(raw), rtol=1e-5)

@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -108,8 +108,14 @@ class ArenaAlgorithm(BaseAlgorithm):
             self.n_envs, self._vec_normalize_env = self.env.num_envs, unwrap_vec_normalize(self.env)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A logger holds open files, so a copy gets a new one when it learns."""
-        return {**{name: value for name, value in vars(self).items() if name != "_logger"}, "_custom_logger": False}
+        """A logger holds open files, so a copy gets a new one when it learns. Its env's position is taken anew."""
+        state = {name: value for name, value in vars(self).items() if name != "_logger"}
+        if self.env and self._position and self._position.has_moved(self.env):
+            state["_last_obs"] = None
+        return {**state, "_custom_logger": False, "_position": self._position is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _position=Position(state["env"]) if state["_position"] else None)
 
     @property
     def stats_window_size(self) -> int:
@@ -148,7 +154,8 @@ class ArenaAlgorithm(BaseAlgorithm):
 
     def _note_wrapper_statistics(self) -> None:
         if self.env is not None and self.num_timesteps and not self.takes_raw_observations:
-            self.wrapper_statistics = WrapperStatistics.of(self.env) or self.wrapper_statistics
+            with suppress(EOFError, ConnectionError):  # Ctrl-C also ends an env's processes, and we must still save.
+                self.wrapper_statistics = WrapperStatistics.of(self.env) or self.wrapper_statistics
 
     def get_env(self) -> VecEnv | None:
         """The env whose observations `predict` takes."""
@@ -168,7 +175,7 @@ class ArenaAlgorithm(BaseAlgorithm):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's. With discrete actions it also takes `action_masks`, which are true where a choice is allowed."""
         if self.takes_raw_observations and self.wrapper_statistics:
-            observation = self.wrapper_statistics.standardize(observation)
+            observation = self.wrapper_statistics.standardize(observation, self.observation_space)
         return self.policy.predict(observation, state, episode_start, deterministic, **options)
 
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:

@@ -22,6 +22,14 @@ def check_observation_space(space: spaces.Space) -> None:
             )
 
 
+def _as_type_of(space: Any, values: np.ndarray) -> np.ndarray:
+    """SubprocVecEnv passes on whatever type the env returned, and VecNormalize gives fractions for whole numbers."""
+    dtype = space.dtype
+    if dtype == _HALF or (dtype.kind != "f" and values.dtype.kind == "f"):  # Numba has no half precision.
+        dtype = np.float32
+    return values.astype(dtype, copy=False)
+
+
 def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
     """A batch of n observations -> (n, `spaces.flatdim(space)`), with discrete values one-hot.
 
@@ -29,9 +37,7 @@ def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
     """
     if isinstance(space, _NUMERIC):
         rows = observations.reshape(observations.shape[0], -1)
-        # SubprocVecEnv passes on whatever type the env returned, and numba has no half precision.
-        dtype = space.dtype
-        return rows.astype(np.float32 if dtype == _HALF else dtype, copy=False) if xp is np else rows
+        return _as_type_of(space, rows) if xp is np else rows
     if isinstance(space, spaces.Dict):
         parts = [flatten(observations[key], part, xp) for key, part in space.items()]
         return xp.concatenate(parts if xp is np else [part.double() for part in parts], 1)
@@ -55,7 +61,9 @@ def unflatten(rows: np.ndarray, space: spaces.Space) -> Any:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         rows = rows.nonzero()[1].reshape(len(rows), -1) - (np.cumsum(sizes) - sizes) + np.ravel(space.start)
-    return rows.reshape(-1, *space.shape).astype(space.dtype, copy=False)  # type: ignore[misc]
+    else:
+        rows = _as_type_of(space, rows)
+    return rows.reshape(-1, *space.shape)  # type: ignore[misc]
 
 
 def count_one_hots(space: spaces.Space) -> int:
@@ -68,7 +76,7 @@ def count_one_hots(space: spaces.Space) -> int:
 
 def as_batch(observation: Any, space: spaces.Space) -> tuple[Any, bool]:
     """Return what a user passed to `predict` as a batch, and whether it was one already."""
-    if isinstance(space, spaces.Dict) and space.keys() <= (given := leaves(observation)).keys():
+    if isinstance(space, spaces.Dict) and space.keys() <= (given := leaves(observation, space.spaces)).keys():
         parts = {key: as_batch(given[key], part) for key, part in space.items()}
         return {key: batch for key, (batch, _) in parts.items()}, any(was_batch for _, was_batch in parts.values())
     if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):

@@ -14,6 +14,8 @@ _MOST_COPIED_VALUES = 100_000
 def _simulators(env: VecEnv) -> Iterator[Any]:
     """The innermost VecEnv, and each layer of each env that it holds in this process."""
     yield env.unwrapped
+    if "vector_env" in vars(env.unwrapped):
+        yield vars(env.unwrapped)["vector_env"].unwrapped
     for layer in vars(env.unwrapped).get("envs", ()):
         while isinstance(layer, gym.Wrapper):
             yield layer

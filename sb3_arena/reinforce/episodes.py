@@ -1,9 +1,11 @@
 """Episodes in play, and the store of finished ones whose weights decay with age."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+import torch as th
 
 from sb3_arena.common.encoding import saved_as
 
@@ -134,3 +136,8 @@ def minibatches(
     counts = np.diff(np.floor(np.cumsum(chances) * n_draws + rng.random()).astype(int), prepend=0)
     draws = rng.permutation(np.repeat(np.arange(len(weights)), counts))
     return [(steps, np.full(len(steps), 1 / len(steps), np.float32)) for steps in np.array_split(draws, n_batches)]
+
+
+def tensors(columns: Columns, names: Iterable[str], steps: np.ndarray, device: th.device) -> dict[str, th.Tensor]:
+    """These steps of the named columns, as far as there are such columns."""
+    return {name: th.from_numpy(columns[name].take(steps, 0)).to(device) for name in names if name in columns}

@@ -2,6 +2,8 @@
 
 import torch as th
 
+from sb3_arena.common.heads import Head
+
 
 def policy_loss(log_probs: th.Tensor, advantages: th.Tensor) -> th.Tensor:
     """-(G - b) log pi(a | s), where the advantage G - b is the return less the baseline."""
@@ -27,9 +29,23 @@ def value_loss(values: th.Tensor, returns: th.Tensor) -> th.Tensor:
     return th.nn.functional.mse_loss(values, returns, reduction="none")
 
 
-def mask_loss(log_probs: th.Tensor, unmasked_log_probs: th.Tensor) -> th.Tensor:
-    """-log pi(allowed | s). It teaches the network the masks, so that it also plays well where none is passed."""
-    return log_probs - unmasked_log_probs
+def logit_loss(logits: th.Tensor) -> th.Tensor:
+    """The mean squared logit. Unlike an entropy bonus, it still pulls on an action whose chance is near 0.
+
+    A logit far out of reach is one that a mask or a subclass has ruled out, and is left alone.
+    """
+    return logits.where(logits.abs() < 100, 0).square().mean(1)
+
+
+def mask_loss(head: Head, outputs: th.Tensor, unmasked_outputs: th.Tensor) -> th.Tensor:
+    """-log pi(allowed | s), where the network's first choice is a forbidden one.
+
+    It teaches the network the masks, so that it also plays well where none is passed, as in SB3's `evaluate_policy`.
+    On all steps it would also suppress seldom-allowed actions in the states that allow them.
+    """
+    choices = head.mode(outputs, th)
+    errs = (head.mode(unmasked_outputs, th) != choices).reshape(len(outputs), -1).any(1)
+    return errs * (head.log_prob(outputs, choices) - head.log_prob(unmasked_outputs, choices))
 
 
 def approx_kl(log_probs: th.Tensor, old_log_probs: th.Tensor) -> th.Tensor:

@@ -1,5 +1,6 @@
 """REINFORCE's general policy, and what any of its policies must offer."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,11 +14,21 @@ from sb3_arena.common.checks import check_number
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import count_one_hots
 from sb3_arena.common.heads import UNBOUNDED_FROM
-from sb3_arena.common.normalizer import Normalizer
+from sb3_arena.common.normalizer import SQUARES, Normalizer
 from sb3_arena.networks.adam import make_optimizer
 from sb3_arena.networks.layers import in_pieces
 from sb3_arena.networks.mlp import Mlp, NetArch, hidden_sizes
 from sb3_arena.networks.policies import DensePolicy, StochasticPolicy
+
+#: The settings that turn off all that `MlpPolicy` adds to make one set of defaults suit any env.
+TEXTBOOK = {
+    "batch_size": None,
+    "steps_growth": 0.0,
+    "target_kl": math.inf,
+    "normalize_advantage": False,
+    "logit_coef": 0.0,
+    "search_after": 0,
+}
 
 
 class ReinforcePolicy(StochasticPolicy):
@@ -39,9 +50,17 @@ class ReinforcePolicy(StochasticPolicy):
     def make_optimizer(self, learning_rate: float) -> th.optim.Optimizer:
         """Called once the policy is whole, so that it covers the layers that a subclass adds.
 
-        A group's `lr_scale`, if it has one, multiplies the learning rate.
+        A group's `lr_scale`, if it has one, multiplies the learning rate; `is_value` exempts it from `target_kl`.
         """
         raise NotImplementedError
+
+    def returns_have_varied(self) -> bool:
+        """By more than rounding."""
+        mean, std = self.return_normalizer.moments()
+        return bool(self.return_normalizer.statistics[SQUARES] > 0 and std > 1e-6 * abs(mean))
+
+    def draw_at_random(self, rng: np.random.Generator) -> None:
+        """Become another policy, one that acts decidedly on what it sees. A policy that cannot stays as it is."""
 
     def values_from(self, features: th.Tensor) -> th.Tensor:
         """Features -> values (n, 1), in standard deviations from the mean return."""
@@ -95,7 +114,8 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     """One network for the actions, and one with ReLUs for the value. They share the features extractor, if any.
 
     :param net_arch: the hidden layers of both, or `dict(pi=[...], vf=[...])`.
-    :param value_lr_scale: how much faster the value learns. A value that lags misleads the policy.
+    :param value_lr_scale: multiplies the value network's learning rate.
+    :param search_std: the size of the last layer's weights in a policy that REINFORCE's `search_after` draws.
     :param optimizer_class: any of torch's optimisers.
     :param optimizer_kwargs: its arguments. For Adam, `betas` is (0.7, 0.999): the gradient turns with each new episode.
 
@@ -104,20 +124,22 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
 
     network_names = ("pi", "vf")
     defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": 0.007,
+        "learning_rate": 0.004,
         "gamma": 0.99,
         "n_episodes": 1,
-        "steps_growth": 0.0,
-        "episode_decay": 0.93,
-        "min_weight": 0.01,
-        "clip_range": 0.4,
-        "target_kl": float("inf"),
-        "gae_lambda": 0.93,
-        "normalize_advantage": False,
+        "episode_decay": 0.85,
+        "min_weight": 0.05,
+        "clip_range": 0.3,
+        "gae_lambda": "auto",
         "ent_coef": 0.0,
         "vf_coef": 0.5,
-        "batch_size": None,
+        "batch_size": 256,
         "split_at_rewards": False,
+        "steps_growth": 0.8,
+        "target_kl": 0.04,
+        "normalize_advantage": True,
+        "logit_coef": 0.003,
+        "search_after": 1000,
     }
 
     def __init__(
@@ -125,17 +147,18 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         lr_schedule: Schedule,
-        net_arch: NetArch = (64,),
+        net_arch: NetArch = (64, 64),
         activation_fn: type[nn.Module] = nn.Tanh,
         normalize_observations: bool | None = None,
-        log_std_init: float = -0.5,
-        value_lr_scale: float = 3.0,
+        log_std_init: float = -0.7,
+        value_lr_scale: float = 0.5,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
         unbounded_from: float = UNBOUNDED_FROM,
         features_extractor_class: type[BaseFeaturesExtractor] = FlattenExtractor,
         features_extractor_kwargs: dict[str, Any] | None = None,
         normalize_images: bool = True,
+        search_std: float = 4.0,
     ) -> None:
         super().__init__(
             observation_space,
@@ -152,7 +175,8 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
             optimizer_kwargs=optimizer_kwargs,
         )
         check_number("value_lr_scale", value_lr_scale, least=0)
-        self.value_lr_scale = value_lr_scale
+        check_number("search_std", search_std, least=0)
+        self.value_lr_scale, self.search_std = value_lr_scale, search_std
         self.value_net: nn.Module = Mlp([self.n_inputs, *hidden_sizes(net_arch, "pi", "vf")[1], 1], nn.ReLU)
         self.work_per_row = sum(parameter.numel() for parameter in self.parameters())
         n_one_hots = 0 if self.normalizer or self.features_extractor else count_one_hots(observation_space)
@@ -166,12 +190,17 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     def make_optimizer(self, learning_rate: float) -> th.optim.Optimizer:
         for_value = dict.fromkeys(self.value_net.parameters())
         others = [parameter for parameter in self.parameters() if parameter not in for_value]
-        groups = [{"params": others}, {"params": list(for_value), "lr_scale": self.value_lr_scale}]
+        groups = [{"params": others}, {"params": list(for_value), "lr_scale": self.value_lr_scale, "is_value": True}]
         options = {"betas": (0.7, 0.999)} if self.optimizer_class is th.optim.Adam else {}
         return make_optimizer(self.optimizer_class, groups, learning_rate, {**options, **self.optimizer_kwargs})
 
     def values_from(self, features: th.Tensor) -> th.Tensor:
         return self.value_net(features)
+
+    def draw_at_random(self, rng: np.random.Generator) -> None:
+        if isinstance(self.net, Mlp):
+            weights = self.net.linear_layers()[-1].weight.detach()
+            weights.copy_(th.from_numpy(rng.normal(0, self.search_std / weights.shape[1] ** 0.5, weights.shape)))
 
     def _stock_features(self, rows: np.ndarray) -> th.Tensor:
         return th.as_tensor(self.features(rows), device=self.device)
@@ -195,7 +224,8 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
 class CnnPolicy(MlpPolicy):
     """SB3's `NatureCNN` on images, with the actions and the value read straight from its features."""
 
-    defaults: ClassVar[dict[str, Any]] = {**MlpPolicy.defaults, "learning_rate": 3e-4}
+    # Pictures are large to store and slow to learn from, so fewer are replayed.
+    defaults: ClassVar[dict[str, Any]] = {**MlpPolicy.defaults, "learning_rate": 5e-4, "episode_decay": 0.7}
 
     def __init__(
         self,

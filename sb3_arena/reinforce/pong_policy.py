@@ -1,6 +1,5 @@
 """The classic teaching network: N inputs, one hidden layer of M units, and the probability of moving up."""
 
-import math
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,7 +18,7 @@ from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.networks.adam import Adam
 from sb3_arena.networks.layers import Function, in_numpy
 from sb3_arena.networks.pixels import PixelLayer, count_lit, pack, unpack
-from sb3_arena.reinforce.policies import ReinforcePolicy
+from sb3_arena.reinforce.policies import TEXTBOOK, ReinforcePolicy
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 
@@ -43,17 +42,15 @@ class PongPolicy(ReinforcePolicy):
     lit_counts: th.Tensor
     n_pictures: th.Tensor
     defaults: ClassVar[dict[str, Any]] = {
+        **TEXTBOOK,
         "learning_rate": LinearSchedule(2.4e-3, 0.0, 1.0),
         "gamma": 0.994,
         "n_episodes": 24,
-        "steps_growth": 0.0,
         "episode_decay": 0.86,
         "min_weight": 0.03,
         # Larger steps learn no sooner, and keep unlearning the replies to serves that seldom come.
         "clip_range": 0.3,
-        "target_kl": math.inf,
         "gae_lambda": 0.94,
-        "normalize_advantage": False,
         "ent_coef": 0.004,
         # The value shares the hidden layer, and with more weight its noise drowns the policy's signal.
         "vf_coef": 0.12,

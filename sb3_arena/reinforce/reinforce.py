@@ -14,37 +14,50 @@ from sb3_arena.common.features import as_batch
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.threads import threads_sized_for
 from sb3_arena.envs.make import resolve_env
-from sb3_arena.networks.layers import in_pieces
 from sb3_arena.networks.policies import check_spaces
 from sb3_arena.reinforce import losses
-from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, NewEpisodes, minibatches
+from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, NewEpisodes, minibatches, tensors
 from sb3_arena.reinforce.migration import upgrade_format_1
-from sb3_arena.reinforce.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ReinforcePolicy
+from sb3_arena.reinforce.policies import TEXTBOOK, CnnPolicy, MlpPolicy, MultiInputPolicy, ReinforcePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
-from sb3_arena.reinforce.returns import discounted_sums, lambda_returns, steady_tail
+from sb3_arena.reinforce.returns import discounted_sums, lambda_for, lambda_returns, standardized, steady_tail
+from sb3_arena.reinforce.trust_region import TrustRegion
 
 
 class REINFORCE(ArenaAlgorithm):
     """REINFORCE (Williams, 1992) with replay of past episodes.
 
-    A setting left as None takes its value from the policy's `defaults`.
+    A setting left as None takes its value from the policy's `defaults`; those given here are `MlpPolicy`'s. With
+    `baseline="none"`, the settings marked * are off by default, which leaves the textbook's algorithm.
 
     :param policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", "PongPolicy" or a subclass of them.
     :param env: an id, a Gymnasium env or a vector env.
-    :param learning_rate: a number or a schedule.
-    :param gamma: the discount.
-    :param n_episodes: how many finished episodes an update waits for.
-    :param episode_decay: an episode from `age` updates ago has the weight `episode_decay ** age`. 0 is no replay.
-    :param min_weight: episodes that weigh less are dropped.
+    :param learning_rate: a number or a schedule (0.004). `target_kl` may lower it.
+    :param gamma: the discount (0.99).
+    :param n_episodes: how many finished episodes an update waits for (1). Giving it turns `steps_growth` off.
+    :param episode_decay: an episode from `age` updates ago has the weight `episode_decay ** age` (0.85).
+    :param min_weight: episodes that weigh less are dropped (0.05).
     :param correction: "clip" corrects old episodes by clipped importance ratios; "none" only decays them.
-    :param clip_range: how far a ratio may move from 1 before its step stops pushing.
+    :param clip_range: how far a ratio may move from 1 before its step stops pushing (0.3).
     :param baseline: what is subtracted from the returns: "none", their "mean", or a learned "value".
-    :param gae_lambda: below 1, the learned value also stands in for distant rewards.
-    :param ent_coef: the weight of the entropy bonus.
-    :param vf_coef: the weight of the value loss. 0 is no learned value.
-    :param batch_size: steps in a gradient step.
+    :param gae_lambda: below 1, the learned value also stands in for distant rewards. "auto", the default with a
+        learned value, trusts rewards for a fifth of an episode's mean length, and for at most 12 steps.
+    :param ent_coef: the weight of the entropy bonus (0).
+    :param vf_coef: the weight of the value loss (0.5). 0 is no learned value.
+    :param batch_size: * steps in a gradient step (256). When off, as many as the new episodes have, or at least 256.
     :param gradient_steps: in each update. None is enough to use each step `1 / (1 - episode_decay)` times in all.
-    :param split_at_rewards: learn as if each reward other than 0 ended an episode, as a point ends a rally.
+    :param split_at_rewards: learn as if each reward other than 0 ended an episode, as a point ends a rally (False).
+    :param steps_growth: * an update also waits for `steps_growth * (steps so far) ** (2 / 3)` new steps (0.8). Early
+        updates are then quick, and late ones precise.
+    :param target_kl: * the KL divergence by which an update should move the policy (0.04). Infinity is off.
+    :param normalize_advantage: * standardise the advantages over the store (True).
+    :param logit_coef: * the weight of the squared logits in the loss (0.003). It keeps every discrete action in reach.
+    :param search_after: * if no return has differed from another after this many steps (1000), there is no gradient
+        to follow, so each update draws a new policy at random until one does. 0 is off.
+    :param max_episode_steps: an episode is learned from in parts of this length, so that it need not ever end.
+    :param max_ratio: the cap on an importance ratio.
+    :param min_revalued_weight: stored steps that weigh less keep their last advantage, which saves time.
+    :param mask_coef: the weight of the loss that teaches the network an env's action masks.
     """
 
     kind = "REINFORCE"
@@ -54,7 +67,7 @@ class REINFORCE(ArenaAlgorithm):
         "CnnPolicy": CnnPolicy,
         "PongPolicy": PongPolicy,
     }
-    state_names = ("in_play", "new_episodes", "store", "lr_factor")
+    state_names = ("in_play", "new_episodes", "store", "trust_region")
     replay_names = ("store",)
     policy: ReinforcePolicy
     _check_spaces = staticmethod(check_spaces)
@@ -72,7 +85,7 @@ class REINFORCE(ArenaAlgorithm):
         correction: Literal["clip", "none"] = "clip",
         clip_range: float | None = None,
         baseline: Literal["none", "mean", "value"] | None = "value",
-        gae_lambda: float | None = None,
+        gae_lambda: float | Literal["auto"] | None = None,
         ent_coef: float | None = None,
         vf_coef: float | None = None,
         batch_size: int | None = None,
@@ -89,36 +102,42 @@ class REINFORCE(ArenaAlgorithm):
         steps_growth: float | None = None,
         target_kl: float | None = None,
         normalize_advantage: bool | None = None,
+        logit_coef: float | None = None,
+        search_after: int | None = None,
         max_episode_steps: int = 1000,
         max_ratio: float = 3.0,
         min_revalued_weight: float = 0.55,
-        mask_coef: float = 0.1,
+        mask_coef: float = 0.5,
     ) -> None:
         policy_class: Any = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
-        defaults = dict(policy_class.defaults)
         self.baseline = "none" if baseline is None else "mean" if baseline == "value" and vf_coef == 0 else baseline
+        defaults = {**policy_class.defaults, **(TEXTBOOK if self.baseline == "none" else {})}
         if self.baseline != "value":
-            defaults.update(gae_lambda=1.0)
+            defaults["gae_lambda"] = 1.0
+        if n_episodes is not None:
+            defaults["steps_growth"] = 0.0
 
         def given_or_default(name: str, value: Any) -> Any:
-            return defaults[name] if value is None else value
+            return defaults.get(name) if value is None else value
 
         self.learning_rate = given_or_default("learning_rate", learning_rate)
         self.gamma = given_or_default("gamma", gamma)
         self.n_episodes = given_or_default("n_episodes", n_episodes)
-        self.steps_growth = given_or_default("steps_growth", steps_growth)
         self.episode_decay = given_or_default("episode_decay", episode_decay)
         self.min_weight = given_or_default("min_weight", min_weight)
         self.correction = correction
         self.clip_range = given_or_default("clip_range", clip_range)
-        self.target_kl = given_or_default("target_kl", target_kl)
         self.gae_lambda = given_or_default("gae_lambda", gae_lambda)
-        self.normalize_advantage = given_or_default("normalize_advantage", normalize_advantage)
         self.ent_coef = given_or_default("ent_coef", ent_coef)
         self.vf_coef = given_or_default("vf_coef", vf_coef)
         self.batch_size = given_or_default("batch_size", batch_size)
         self.gradient_steps = gradient_steps
         self.split_at_rewards = given_or_default("split_at_rewards", split_at_rewards)
+        self.steps_growth = given_or_default("steps_growth", steps_growth)
+        self.target_kl = given_or_default("target_kl", target_kl)
+        self.normalize_advantage = given_or_default("normalize_advantage", normalize_advantage)
+        self.logit_coef = given_or_default("logit_coef", logit_coef)
+        self.search_after = given_or_default("search_after", search_after)
         self.max_episode_steps = max_episode_steps
         self.max_ratio = max_ratio
         self.min_revalued_weight = min_revalued_weight
@@ -142,9 +161,9 @@ class REINFORCE(ArenaAlgorithm):
     def _check_settings(self) -> None:
         if not callable(self.learning_rate):
             check_number("learning_rate", self.learning_rate, least=0)
-        for name in "gamma", "gae_lambda", "min_revalued_weight":
+        for name in "gamma", "min_revalued_weight":
             check_number(name, getattr(self, name), least=0, most=1)
-        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "mask_coef":
+        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "mask_coef":
             check_number(name, getattr(self, name), least=0)
         for name in "n_episodes", "max_episode_steps":
             check_count(name, getattr(self, name))
@@ -155,6 +174,9 @@ class REINFORCE(ArenaAlgorithm):
             check_flag(name, getattr(self, name))
         check_number("episode_decay", self.episode_decay, least=0, below=1)
         check_number("min_weight", self.min_weight, above=0, most=1)
+        check_count("search_after", self.search_after, least=0)
+        if self.gae_lambda != "auto":
+            check_number('gae_lambda, unless "auto",', self.gae_lambda, least=0, most=1)
         check_number("max_ratio", self.max_ratio, least=1)
         if self.target_kl != math.inf:
             check_number("target_kl", self.target_kl, above=0)
@@ -162,7 +184,7 @@ class REINFORCE(ArenaAlgorithm):
         check_choice("baseline", self.baseline, ("none", "mean", "value"))
         if self.baseline == "value" and self.vf_coef == 0:
             raise ValueError('With vf_coef=0 no value is learned. Also set baseline="mean" and gae_lambda=1.')
-        if self.gae_lambda < 1 and self.baseline != "value":
+        if self.gae_lambda != 1 and self.baseline != "value":
             raise ValueError(
                 'gae_lambda below 1 needs a learned value. Set baseline="value" and vf_coef above 0, or gae_lambda=1.'
             )
@@ -181,7 +203,7 @@ class REINFORCE(ArenaAlgorithm):
         self.in_play = EpisodesInPlay.empty(self.n_envs)
         self.new_episodes = NewEpisodes()
         self.store = EpisodeStore()
-        self.lr_factor = 1.0
+        self.trust_region = TrustRegion()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
@@ -252,26 +274,25 @@ class REINFORCE(ArenaAlgorithm):
             return
         self._update_info_buffer(infos, dones)
         for index, episode in zip(closed, self.in_play.take(closed), strict=True):
-            if self.split_at_rewards and rewards[index]:
-                pass
-            elif not dones[index]:
+            is_rally_over = self.split_at_rewards and rewards[index]
+            if not (dones[index] or is_rally_over):
                 self._credit_tail(episode, self.policy.rows(self._last_obs)[index, None])
-            elif infos[index].get("TimeLimit.truncated"):
+            elif infos[index].get("TimeLimit.truncated") and not is_rally_over:
                 last_observation, _ = as_batch(infos[index]["terminal_observation"], self.observation_space)
                 self._credit_tail(episode, self.policy.rows(last_observation))
             self.new_episodes.add(episode)
 
     def _credit_tail(self, episode: Columns, next_row: np.ndarray) -> None:
         """An episode that was cut off has not failed, so its last step is credited with what would have followed."""
-        has_value = self.baseline == "value" and self._n_updates > 0
         check_finite(f"the env's observations, at step {self.num_timesteps}", next_row)
+        has_value = self.baseline == "value" and self._n_updates > 0
         tail = self.policy.values(next_row).item() if has_value else steady_tail(episode["rewards"], self.gamma)
         episode["rewards"][-1] += self.gamma * tail
 
     def _is_update_due(self) -> bool:
         if self.new_episodes.count < self.n_episodes:
             return False
-        return len(self.new_episodes.steps) >= self.steps_growth * math.sqrt(self.policy.return_normalizer.n_rows)
+        return len(self.new_episodes.steps) >= self.steps_growth * self.policy.return_normalizer.n_rows ** (2 / 3)
 
     def train(self) -> None:
         """Take the new episodes into the store, and learn from all of it."""
@@ -281,75 +302,59 @@ class REINFORCE(ArenaAlgorithm):
         if self._n_updates == 0:
             policy.observe(new["rows"])
         self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
-        learning_rate = self.lr_schedule(self._current_progress_remaining) * self.lr_factor
-        for group in policy.optimizer.param_groups:
-            group["lr"] = learning_rate * group.get("lr_scale", 1)
-        self._tweak()
+        learning_rate = self.lr_schedule(self._current_progress_remaining)
+        self.trust_region.set_learning_rate(policy.optimizer, learning_rate)
+        self.logger.record("train/learning_rate", learning_rate * self.trust_region.lr_factor)
 
-        n_new_steps, weights = len(new["rows"]), self.store.weights(self.episode_decay)
-        batch_size = self.batch_size or max(n_new_steps, 256)
-        n_batches = self.gradient_steps or round(max(n_new_steps / batch_size, 1) / (1 - self.episode_decay))
-        with threads_sized_for(batch_size * policy.work_per_row):
-            stored = self.store.steps.columns | self._advantages_and_targets(weights)
-            policy.set_training_mode(True)
-            for steps, shares in minibatches(weights, batch_size, n_batches, self.rng):
-                step_losses, outputs, value_losses = self._losses(
-                    {name: stored[name].take(steps, 0) for name in stored}
-                )
-                loss = step_losses.dot(th.as_tensor(shares, device=step_losses.device))
-                if not math.isfinite(loss.item()):
-                    check_finite(f"the loss, at step {self.num_timesteps}", loss.item(), "Lower learning_rate")
-                policy.optimizer.zero_grad()
-                loss.backward()
-                policy.optimizer.step()
-            policy.set_training_mode(False)
-            if self.target_kl < math.inf:
-                self._adapt_learning_rate(new)
+        batch_size = self.batch_size or max(len(new["rows"]), 256)
+        n_batches = self.gradient_steps or round(max(len(new["rows"]) / batch_size, 1) / (1 - self.episode_decay))
+        with threads_sized_for(batch_size * policy.work_per_row), self.trust_region.around(policy, new, self.target_kl):
+            self._take_gradient_steps(batch_size, n_batches)
 
         if self._n_updates > 0:
             policy.observe(new["rows"])
+        if 0 < self.search_after <= policy.return_normalizer.n_rows and not policy.returns_have_varied():
+            policy.draw_at_random(self.rng)
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/learning_rate", learning_rate)
-        self.logger.record("train/stored_steps", len(weights))
-        self.logger.record("train/entropy", policy.head.entropy(outputs.detach()).mean().item())
+        self.logger.record("train/stored_steps", len(self.store.steps))
+        if self.target_kl < math.inf:
+            self.logger.record("train/approx_kl", self.trust_region.last_kl)
+
+    def _take_gradient_steps(self, batch_size: int, n_batches: int) -> None:
+        policy, head, weights = self.policy, self.policy.head, self.store.weights(self.episode_decay)
+        stored = self.store.steps.columns | self._advantages_and_targets(weights)
+        policy.set_training_mode(True)
+        for steps, shares in minibatches(weights, batch_size, n_batches, self.rng):
+            batch = tensors(stored, ("choices", "log_probs", "advantages", "targets", "masks"), steps, policy.device)
+            unmasked_outputs, values = policy.evaluate(stored["rows"].take(steps, 0))
+            outputs = head.masked(unmasked_outputs, batch.get("masks"), th)
+            log_probs, advantages = head.log_prob(outputs, batch["choices"]), batch["advantages"]
+            if self.correction == "clip":
+                advantages = advantages * losses.importance_weights(
+                    log_probs, batch["log_probs"], advantages, self.clip_range, self.max_ratio
+                )
+
+            loss, value_loss = losses.policy_loss(log_probs, advantages), losses.value_loss(values, batch["targets"])
+            if self.baseline == "value":
+                loss = loss.add(value_loss, alpha=self.vf_coef)
+            if self.ent_coef:
+                loss = loss.sub(head.entropy(outputs), alpha=self.ent_coef)
+            if self.logit_coef and not head.n_log_stds:
+                loss = loss.add(losses.logit_loss(outputs), alpha=self.logit_coef)
+            if self.mask_coef and "masks" in batch:
+                loss = loss.add(losses.mask_loss(head, outputs, unmasked_outputs), alpha=self.mask_coef)
+            loss = loss.dot(th.as_tensor(shares, device=loss.device))
+            if not math.isfinite(loss.item()):
+                check_finite(f"the loss, at step {self.num_timesteps}", loss.item(), "Lower learning_rate")
+
+            policy.optimizer.zero_grad()
+            loss.backward()
+            policy.optimizer.step()
+        policy.set_training_mode(False)
+        self.logger.record("train/entropy", head.entropy(outputs.detach()).mean().item())
         if self.baseline == "value":
-            self.logger.record("train/value_loss", value_losses.mean().item())
-
-    def _tweak(self):
-        pass
-
-    def _adapt_learning_rate(self, new: Columns) -> None:
-        """Steer the KL divergence of an update towards `target_kl`. It grows with the square of the step size."""
-        head = self.policy.head
-        outputs = head.masked(in_pieces(self.policy.actor(), new["rows"]), new.get("masks"))
-        log_probs = head.log_prob(th.from_numpy(outputs), th.from_numpy(new["choices"]))
-        kl = self.kl = losses.approx_kl(log_probs, th.from_numpy(new["log_probs"])).mean().item()
-        change = math.sqrt(self.target_kl / max(kl, 1e-12))
-        self.lr_factor = min(self.lr_factor * min(max(change, 0.5), 1.25), 1.0)
-
-    def _losses(self, batch: Columns) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """Each step's loss; and for the log, the head's outputs and the value's part of the loss."""
-        head, (unmasked, values) = self.policy.head, self.policy.evaluate(batch["rows"])
-        names = "choices", "log_probs", "advantages", "targets"
-        choices, behaviour_log_probs, advantages, targets = (
-            th.as_tensor(batch[n], device=values.device) for n in names
-        )
-        masks = th.as_tensor(batch["masks"], device=values.device) if "masks" in batch else None
-        outputs = head.masked(unmasked, masks, th)
-        log_probs = head.log_prob(outputs, choices)
-        if self.correction == "clip":
-            advantages = advantages * losses.importance_weights(
-                log_probs, behaviour_log_probs, advantages, self.clip_range, self.max_ratio
-            )
-        loss, value_losses = losses.policy_loss(log_probs, advantages), losses.value_loss(values, targets)
-        if self.baseline == "value":
-            loss = loss.add(value_losses, alpha=self.vf_coef)
-        if self.ent_coef:
-            loss = loss.sub(head.entropy(outputs), alpha=self.ent_coef)
-        if masks is not None and self.mask_coef:
-            loss = loss.add(losses.mask_loss(log_probs, head.log_prob(unmasked, choices)), alpha=self.mask_coef)
-        return loss, outputs, value_losses
+            self.logger.record("train/value_loss", value_loss.mean().item())
 
     def _store_new_episodes(self) -> Columns:
         """Move the finished episodes into the store, with their returns and behaviour log-probabilities."""
@@ -369,11 +374,11 @@ class REINFORCE(ArenaAlgorithm):
         stored = self.store.steps.columns
         mean, std = self.policy.return_normalizer.moments()
         if self.baseline == "value":
-            # Steps that weigh little keep their last advantage: valuing the whole store would double an update's time.
+            gae_lambda = lambda_for(1 / stored["is_last"].mean()) if self.gae_lambda == "auto" else self.gae_lambda
             recent = {name: column[np.argmax(weights >= self.min_revalued_weight) :] for name, column in stored.items()}
             recent["values"][:] = self.policy.values(recent["rows"])
             recent["returns"][:] = lambda_returns(
-                recent["rewards"], recent["values"], recent["is_last"], self.gamma, self.gae_lambda
+                recent["rewards"], recent["values"], recent["is_last"], self.gamma, gae_lambda
             )
             advantages = (stored["returns"] - stored["values"]) / std
         elif self.baseline == "mean":
@@ -381,7 +386,6 @@ class REINFORCE(ArenaAlgorithm):
         else:
             advantages = stored["returns"]
         if self.normalize_advantage:
-            centred = advantages - np.average(advantages, weights=weights)
-            advantages = centred / (np.sqrt(np.average(centred**2, weights=weights)) or 1)
+            advantages = standardized(advantages, weights)
         targets = (stored["returns"] - mean) / std
         return {"advantages": advantages.astype(np.float32), "targets": targets.astype(np.float32)}

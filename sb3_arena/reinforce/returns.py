@@ -28,3 +28,16 @@ def steady_tail(rewards: np.ndarray, gamma: float) -> float:
     """What a cut-off episode would still earn at its average reward, over the discount's horizon or its own length."""
     horizon = len(rewards) if gamma == 1 else min(1 / (1 - gamma), len(rewards))
     return float(rewards.mean()) * horizon
+
+
+def lambda_for(episode_length: float, share: float = 0.2, most_steps: float = 12) -> float:
+    """The lambda whose returns hold about `1 / (1 - lambda)` real rewards: a share of an episode, within a limit.
+
+    In a short episode, the luck of its ending would otherwise drown what each action did.
+    """
+    return 1 - 1 / min(max(share * episode_length, 1), most_steps)
+
+
+def standardized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    centred = values - np.average(values, weights=weights)
+    return centred / (np.sqrt(np.average(centred**2, weights=weights)) or 1)

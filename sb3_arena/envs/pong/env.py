@@ -49,7 +49,7 @@ class BatchedPong(BatchedEnv):
         check_number("sticky_actions", sticky_actions, least=0, below=1)
         check_count("noop_max", noop_max)
         check_number("noop_max", noop_max, most=60)  # The first ball is served soon after.
-        cell, (height, width) = _PICTURES[observation]
+        height, width = _PICTURES[observation][1]
         pictures = spaces.Box(0, 255, (2, height, width), np.uint8)
         observation_space = spaces.Box(-1, 1, (8,)) if observation == "positions" else pictures
         super().__init__(n_envs, observation_space, spaces.Discrete(2), max_episode_steps)
@@ -63,9 +63,22 @@ class BatchedPong(BatchedEnv):
         self.last_moves = np.full(n_envs, STILL)
         bounds = np.linspace(0, n_envs, min(n_processes, n_envs) + 1).astype(int).tolist()
         self.shares = [slice(*pair) for pair in pairwise(bounds)]
+        self._start_emulators()
+
+    def _start_emulators(self) -> None:
+        cell = _PICTURES[self.observation][0]
         # Workers start first, so that they load their games while this process loads its own.
         workers = [WorkerGroup(share.stop - share.start, cell) for share in self.shares[1:]]
-        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(bounds[1], cell), *workers]
+        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(self.shares[0].stop, cell), *workers]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Emulators cannot be copied, so a copy starts its own and puts the games into them."""
+        return {**vars(self), "groups": self._games()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_emulators()
+        self._set_games(state["groups"])
 
     def _observe(self, frames: np.ndarray) -> np.ndarray:
         pictures = np.unpackbits(frames.reshape(-1)).reshape(*frames.shape[:-1], -1)
@@ -109,17 +122,22 @@ class BatchedPong(BatchedEnv):
         group.ask("draw", slot - share.start)
         return group.answer()
 
-    def state_dict(self) -> dict[str, Any]:
+    def _games(self) -> list[np.ndarray]:
         for group in self.groups:
             group.ask("get_states")
-        games = [np.frombuffer(state, np.uint8) for group in self.groups for state in group.answer()]
-        return {**super().state_dict(), "games": games}
+        return [np.frombuffer(state, np.uint8) for group in self.groups for state in group.answer()]
+
+    def _set_games(self, games: list[np.ndarray]) -> None:
+        for group, share in zip(self.groups, self.shares, strict=True):
+            group.ask("set_states", [game.tobytes() for game in games[share]])
+            group.answer()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "games": self._games()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for group, share in zip(self.groups, self.shares, strict=True):
-            group.ask("set_states", [game.tobytes() for game in state["games"][share]])
-            group.answer()
+        self._set_games(state["games"])
 
     def close(self) -> None:
         for group in self.groups:

@@ -19,7 +19,7 @@ from torch import nn
 from sb3_arena.common.files import atomic_write
 from sb3_arena.common.masks import MASK_KEY, MaskReader, mask_size, observed_masks
 from sb3_arena.common.normalizer import CLIP, MEAN, SCALE
-from sb3_arena.common.wrapper_statistics import WrapperStatistics
+from sb3_arena.common.wrapper_statistics import WrapperStatistics, by_key
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.networks.layers import has_hooks
 from sb3_arena.networks.mlp import Mlp
@@ -37,11 +37,6 @@ _N_CHECKED = 200
 _MASKS_INPUT = "action_masks"
 
 
-def _parts(observations: Any) -> dict[str, Any]:
-    """Observations or their space by key, with "" for a whole that is no Dict, as in `WrapperStatistics`."""
-    return dict(observations.items()) if isinstance(observations, dict | spaces.Dict) else {"": observations}
-
-
 def _takes_masks(policy: BasePolicy) -> bool:
     return _MASKS_INPUT in inspect.signature(policy.predict).parameters
 
@@ -51,7 +46,7 @@ class _Actions(nn.Module):
 
     def __init__(self, policy: BasePolicy, statistics: WrapperStatistics | None) -> None:
         super().__init__()
-        self.policy, self.statistics, self.spaces = policy, statistics, _parts(policy.observation_space)
+        self.policy, self.statistics, self.spaces = policy, statistics, by_key(policy.observation_space)
 
     def forward(self, *tensors: th.Tensor) -> th.Tensor:
         parts = dict(zip(self.spaces, tensors, strict=False))
@@ -61,7 +56,7 @@ class _Actions(nn.Module):
         # onnxruntime has few operators for narrow types.
         parts = {key: _widened(part, self.spaces[key]) for key, part in parts.items()}
         if self.statistics:
-            parts.update(_standardized(parts, self.statistics))
+            parts.update(self.statistics.standardize_tensors(parts))
         return self._act(parts.get("", parts), {} if masks is None else {_MASKS_INPUT: masks})
 
     def _act(self, observations: Any, masks: dict[str, th.Tensor]) -> th.Tensor:
@@ -82,29 +77,6 @@ def _widened(part: th.Tensor, space: spaces.Space) -> th.Tensor:
     return part.float() if part.element_size() <= 2 else part if part.is_floating_point() else part.double()
 
 
-def _standardized(parts: dict[str, th.Tensor], statistics: WrapperStatistics) -> dict[str, th.Tensor]:
-    """As the wrapper does it. Stacked frames lie along the last axis, and those from before an episode stay zero."""
-    means = {key: th.tensor(np.atleast_1d(mean)) for key, mean in statistics.means.items()}
-    # (batch, ..., frames, one frame's last axis)
-    frames = {
-        key: parts[key].double().reshape(parts[key].shape[0], *mean.shape[:-1], -1, mean.shape[-1])
-        for key, mean in means.items()
-    }
-    magnitudes = [part.abs().transpose(1, -2).flatten(2).sum(2) for part in frames.values()]
-    has_begun = th.stack(magnitudes).sum(0).cumsum(1) > 0
-    n_frames = has_begun.shape[1]
-    has_begun = has_begun | (th.arange(n_frames) == n_frames - 1)
-    standardized = {}
-    for key, mean in means.items():
-        std = th.tensor(np.sqrt(np.atleast_1d(statistics.variances[key]) + statistics.epsilon))
-        values = ((frames[key] - mean[..., None, :]) / std[..., None, :]).float()
-        values = values.clamp(-statistics.clip, statistics.clip)
-        if n_frames > 1:
-            values = values * has_begun.reshape(-1, *[1] * (mean.ndim - 1), n_frames, 1)
-        standardized[key] = values.reshape(parts[key].shape)
-    return standardized
-
-
 def _statistics(agent: Experiment, env: VecEnv) -> WrapperStatistics | None:
     """Those that go into the graph. It stands in for their wrapper, so none outside that may change observations."""
     kinds: list[Any] = [make.func for make in agent.config.env_wrappers]
@@ -122,7 +94,7 @@ def _statistics(agent: Experiment, env: VecEnv) -> WrapperStatistics | None:
 def _before_standardizing(env: VecEnv, parts: dict[str, np.ndarray], statistics: WrapperStatistics) -> dict[str, Any]:
     """The newest frame of each standardised part, as the env gave it."""
     if (normalizer := unwrap_vec_normalize(env)) and normalizer.norm_obs:
-        original = _parts(normalizer.get_original_obs())
+        original = by_key(normalizer.get_original_obs())
         return {key: original[key] for key in statistics.means}
     mean, std = statistics.means[""], np.sqrt(statistics.variances[""] + statistics.epsilon)
     newest = parts[""][..., -mean.shape[-1] :] if mean.ndim else parts[""]
@@ -150,12 +122,12 @@ def _record(agent: Experiment, env: VecEnv, statistics: WrapperStatistics | None
     seen: list[dict[str, np.ndarray]] = []
     all_masks, actions = [], []
     reader, takes_masks = MaskReader(env), _takes_masks(agent.model.policy)
-    part_spaces = _parts(env.observation_space)
+    part_spaces = by_key(env.observation_space)
     with seeded_play(agent.model, env, 0):
         observations: Any = env.reset()
         infos, dones = None, np.ones(env.num_envs, bool)
         for _ in range(_N_CHECKED):
-            parts = {key: part.astype(part_spaces[key].dtype) for key, part in _parts(observations).items()}
+            parts = {key: part.astype(part_spaces[key].dtype) for key, part in by_key(observations).items()}
             frames = _before_standardizing(env, parts, statistics) if statistics else {}
             stacks = {key: _stacked((seen[-1] if seen else parts)[key], frame, dones) for key, frame in frames.items()}
             if any(stacks[key].shape != frame.shape for key, frame in frames.items()):
