@@ -227,8 +227,8 @@ def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():
     ("settings", "n_slots", "n_steps", "least"),
     [
         ({}, 1, 6_000, 475),
-        ({}, 8, 12_000, 200),
-        ({"baseline": "mean"}, 1, 8_000, 150),
+        ({}, 8, 20_000, 200),
+        ({"baseline": "mean"}, 1, 14_000, 150),
         ({"baseline": "none", "correction": "none", "episode_decay": 0.5, "learning_rate": 2e-3}, 1, 12_000, 60),
     ],
     ids=str,

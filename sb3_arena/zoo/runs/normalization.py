@@ -10,6 +10,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_arena.common.wrapper_statistics import pooled
 from sb3_arena.zoo.runs.env_state import layers
 
 #: Each entry has a ``mean``, a ``var`` and a ``count``.
@@ -30,7 +31,7 @@ class Normalizers:
     def statistics(self) -> Statistics:
         """A copy of them as they are now. Gymnasium keeps them for each env apart, so those are pooled."""
         with suppress(EOFError, ConnectionError):  # Ctrl-C has ended the envs' processes, so the last ones must do.
-            self._pooled = {name: _pooled(self.single_envs.get_attr(name)) for name in self.attributes}
+            self._pooled = {name: vars(pooled(self.single_envs.get_attr(name))) for name in self.attributes}
         return {**statistics_of(self.vec_wrappers), **self._pooled}
 
     def restore(self, statistics: Statistics, frozen: bool) -> None:
@@ -76,10 +77,3 @@ def standardize_observations(statistics: Statistics) -> bool:
 def statistics_of(wrappers: list[VecNormalize]) -> Statistics:
     """A copy of the statistics of these wrappers, given from the outside in."""
     return {name: deepcopy(vars(running)) for name, running in _running(wrappers)}
-
-
-def _pooled(parts: list[Any]) -> dict[str, Any]:
-    counts = [part.count for part in parts]
-    mean = np.average([part.mean for part in parts], 0, counts)
-    variance = np.average([part.var + (part.mean - mean) ** 2 for part in parts], 0, counts)
-    return {"mean": np.asarray(mean), "var": np.asarray(variance), "count": float(sum(counts))}
