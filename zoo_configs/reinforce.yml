@@ -1,9 +1,6 @@
 default:
-  n_timesteps: 200000
+  n_timesteps: 300000
   n_envs: 1
-  learning_rate: lin_0.003
-  episode_decay: 0.9
-  clip_range: 0.2
 
 # PongPolicy's defaults are this recipe's settings.
 sb3_arena/Pong-v0:
@@ -17,39 +14,22 @@ atari:
   policy: PongPolicy
   n_timesteps: 540000
 
+# A bold update after every episode suits a task this small and this sure in its rewards.
 CartPole-v1:
-  policy: MlpPolicy
   n_timesteps: 20000
-  n_envs: 1
   learning_rate: lin_0.007
-
-Pendulum-v1:
-  policy: MlpPolicy
-  n_timesteps: 40000
-  n_envs: 1
-  learning_rate: lin_0.00434
-  gamma: 0.9679
-  episode_decay: 0.8255
-  gae_lambda: 0.6773
-  clip_range: 0.207
-  policy_kwargs: {net_arch: [32, 32]}
-
-# Some seeds settle on a policy that never reaches the goal. Many episodes to an update and whole returns make that rare.
-Acrobot-v1:
-  policy: MlpPolicy
-  n_timesteps: 160000
-  n_envs: 16
-  n_episodes: 16
-  learning_rate: lin_0.004
-  episode_decay: 0.85
-  gae_lambda: 1.0
-  clip_range: 0.2
-  ent_coef: 0.03
-  batch_size: 2048
+  n_episodes: 1
+  episode_decay: 0.93
+  min_weight: 0.01
+  clip_range: 0.4
+  gae_lambda: 0.93
+  target_kl: .inf
+  normalize_advantage: false
+  logit_coef: 0
+  policy_kwargs: {net_arch: [64], value_lr_scale: 3}
 
 # Wide noise finds the flag.
 MountainCarContinuous-v0:
-  policy: MlpPolicy
   n_timesteps: 400000
   n_envs: 16
   n_episodes: 16
@@ -60,17 +40,20 @@ MountainCarContinuous-v0:
   clip_range: 0.2
   ent_coef: 0.01
   batch_size: 4096
-  policy_kwargs: {log_std_init: 0.5}
+  target_kl: .inf
+  normalize_advantage: false
+  policy_kwargs: {net_arch: [64], value_lr_scale: 3, log_std_init: 0.5}
 
-# Random steps never reach the flag, so there would be nothing to learn from. Held for several steps, they sometimes do.
-# Scores are still those of the plain task.
-MountainCar-v0:
-  policy: MlpPolicy
-  n_timesteps: 12000
-  n_envs: 1
-  env_wrapper:
-    - gymnasium.wrappers.RepeatAction: {num_repeats: 10}
-  n_episodes: 8
-  learning_rate: lin_0.005
-  episode_decay: 0.9
-  ent_coef: 0.01
+# The rest have the class defaults, and a budget that fits the task.
+Pendulum-v1: {n_timesteps: 60000}
+Acrobot-v1: {n_timesteps: 50000}
+MountainCar-v0: {n_timesteps: 60000}
+CliffWalking-v1: {n_timesteps: 100000}
+FrozenLake-v1: {n_timesteps: 200000}
+Blackjack-v1: {n_timesteps: 100000}
+Taxi-v4: {n_timesteps: 250000}
+LunarLander-v3: {n_timesteps: 300000}
+LunarLanderContinuous-v3: {n_timesteps: 400000}
+Hopper-v5: {n_timesteps: 400000}
+HalfCheetah-v5: {n_timesteps: 400000}
+BipedalWalker-v3: {n_timesteps: 1000000}
