@@ -12,11 +12,22 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common import env_util
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
 
 from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
+from sb3_arena.common.monitor import VecOuterEnds
 from sb3_arena.common.nesting import leaves
+from sb3_arena.common.vec_wrapper import copyable
 from sb3_arena.envs.make import can_draw, resolve_env
+
+pytest_plugins = ["tests.zoo_helpers"]
 
 BOX = spaces.Box(0, 99, (1,))
 
@@ -100,6 +111,10 @@ def test_reused_arrays_do_no_harm_in_a_process():
         return SubprocVecEnv(makers, "fork")
 
     check_counts(make_vec_env(Thrifty, env_kwargs={"reward": np.ones(1)}, vec_env_cls=forked))
+    env = resolve_env(forked([partial(Thrifty, reward=np.ones(1))] * 2), 1)
+    env.reset()
+    assert env.step(np.ones((2, 1)))[1].tolist() == [1, 1]
+    env.close()
 
 
 @pytest.mark.parametrize("route", list(ROUTES)[:4])
@@ -181,6 +196,17 @@ def test_envs_that_old_gym_makes():
         assert episodes and all(episode["r"] == episode["l"] for episode in episodes)
 
 
+@pytest.mark.filterwarnings("ignore:You provided an OpenAI Gym")
+@pytest.mark.parametrize("algo", ["cem", "ppo"])
+def test_the_commands_take_an_id_of_old_gym(cli, monkeypatch, algo):
+    entry_point = old_gym.spec("CartPole-v1").entry_point
+    spec = old_gym.envs.registration.EnvSpec("OldPole-v0", entry_point, max_episode_steps=4)
+    monkeypatch.setitem(old_gym.envs.registry, spec.id, spec)
+    settings = "n_workers:2" if algo == "cem" else "n_steps:64 n_epochs:1"
+    assert "Score: 4.00" in cli(f"train --algo {algo} --env OldPole-v0 -n 128 -params {settings}").out
+    assert "Score: 3.00" in cli("evaluate --episodes 2 --env-kwargs max_episode_steps:3").out
+
+
 @pytest.mark.filterwarnings("ignore:.*nothing is learned yet", "ignore:The `render_mode`")
 @pytest.mark.parametrize("form", ["gymnasium", "stable_baselines3", "monitored"])
 def test_supersuit(form):
@@ -229,6 +255,15 @@ def test_a_copy_plays_on_by_itself(env_id, duplicate, tmp_path):
         env.render()
     twin, actions = duplicate(env), np.array([env.action_space.sample()] * 2)
     np.testing.assert_equal(*([each.step(actions)[:3] for _ in range(30)] for each in (twin, env)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_an_env_can_be_copied_with_sb3s_wrappers(duplicate):
+    env = VecFrameStack(VecOuterEnds(VecNormalize(make_vec_env("Pendulum-v1", 2, seed=0))), 2)
+    env.reset()
+    twin, actions = duplicate(copyable(env)), np.ones((2, 1))
+    np.testing.assert_equal(*([each.step(actions)[:3] for _ in range(5)] for each in (twin, env)))
+    assert twin.venv.monitor is twin.venv.venv.venv
 
 
 @pytest.mark.parametrize(("n_envs", "vec_env_cls"), [(10**30, None), (1000, SubprocVecEnv)])

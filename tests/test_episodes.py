@@ -138,7 +138,8 @@ def test_the_interval_is_students():
 
 
 @pytest.mark.parametrize(
-    ("std", "max_steps", "least", "most"), [(0, 1e6, 100, 100), (20, 1e6, 300, 500), (20, 1000, 100, 100), (20, 1, 5, 5)]
+    ("std", "max_steps", "least", "most"),
+    [(0, 1e6, 100, 100), (20, 1e6, 300, 500), (20, 1000, 100, 100), (20, 1, 5, 5)],
 )
 def test_an_evaluation_plays_what_the_noise_needs_and_the_steps_allow(std, max_steps, least, most):
     def play(count, seed):

@@ -101,6 +101,23 @@ def test_our_algorithms_take_a_vector_env(algorithm):
     assert {episode["l"] for episode in episodes} == {5}
 
 
+@pytest.mark.parametrize("of_the_whole", [False, True])
+def test_a_model_keeps_the_statistics_of_a_vector_envs_wrapper(of_the_whole, tmp_path):
+    env = gym.make_vec("CartPole-v1", 1, "sync", wrappers=[] if of_the_whole else [gym.wrappers.NormalizeObservation])
+    env = NormalizeObservation(env) if of_the_whole else env
+    REINFORCE("MlpPolicy", env, seed=0).learn(60).save(tmp_path / "model")
+    running = env.obs_rms if of_the_whole else env.get_attr("obs_rms")[0]
+    np.testing.assert_allclose(REINFORCE.load(tmp_path / "model").wrapper_statistics.means[""], running.mean, 1e-6)
+
+
+def test_a_model_can_be_saved_after_its_env_is_closed(counters, tmp_path):
+    env = counters(vector_class=partial(AsyncVectorEnv, context="fork"))
+    model = REINFORCE("MlpPolicy", env).learn(12)
+    env.close()
+    model.save(tmp_path / "model")
+    assert REINFORCE.load(tmp_path / "model").num_timesteps == 12
+
+
 def test_an_id_with_only_a_vector_entry_point(monkeypatch):
     spec = gym.envs.registration.EnvSpec("Flock-v0", vector_entry_point=gym.spec("CartPole-v1").vector_entry_point)
     monkeypatch.setitem(gym.registry, "Flock-v0", spec)

@@ -1,9 +1,9 @@
-"""The base of the wrappers that we put around an env unasked, and that should therefore take nothing from it."""
+"""The base of the wrappers that we put around an env unasked, and a way to copy an env with any wrappers."""
 
 import inspect
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 
 class TransparentWrapper(VecEnvWrapper):
@@ -18,7 +18,38 @@ class TransparentWrapper(VecEnvWrapper):
         """SB3's constructor sets a list of the wrapper's own, which nothing ever fills."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "class_attributes"}
+        return _state_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
+        _restored(self, state)
+
+
+def layers(env: VecEnv) -> list[Any]:
+    """The wrappers from the outside in, and then the env."""
+    return [env, *layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
+
+
+def copyable(env: VecEnv) -> Any:
+    """What to pickle or deep-copy to get a copy of `env`. SB3's own wrappers refuse, or leave out the env inside."""
+    return _StandIn(env) if isinstance(env, VecEnvWrapper) and not isinstance(env, TransparentWrapper) else env
+
+
+class _StandIn:
+    def __init__(self, original: VecEnvWrapper) -> None:
+        self.original = original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self.original), _state_of(self.original))
+
+
+def _state_of(wrapper: VecEnvWrapper) -> dict[str, Any]:
+    return {**vars(wrapper), "venv": copyable(wrapper.venv), "class_attributes": None}
+
+
+def _rebuilt(kind: type[VecEnvWrapper], state: dict[str, Any]) -> VecEnvWrapper:
+    return _restored(kind.__new__(kind), state)
+
+
+def _restored(wrapper: VecEnvWrapper, state: dict[str, Any]) -> VecEnvWrapper:
+    vars(wrapper).update(state, class_attributes=dict(inspect.getmembers(type(wrapper))))
+    return wrapper

@@ -1,17 +1,21 @@
 """From the env objects that users bring to a VecEnv that keeps SB3's conventions."""
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_arena.common.monitor import monitor_env
+from sb3_arena.common.monitor import EpisodeMonitor, monitor_env
 from sb3_arena.common.nesting import flat_space, is_nested
+from sb3_arena.common.vec_wrapper import layers
 from sb3_arena.envs.pettingzoo import PettingZooEnv
 from sb3_arena.envs.plain import FlatObservations, PlainSteps, PlainVecSteps
 from sb3_arena.envs.sequential import SequentialVecEnv
@@ -45,6 +49,18 @@ def _from_old_gym(env: Any) -> gym.Env:
     return converted
 
 
+def old_gym_spec(name: str) -> EnvSpec | None:
+    """Gymnasium's kind of entry for an id that the user's modules have registered with old Gym, if they have."""
+    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    if name not in getattr(registry, "env_specs", registry):  # Gym 0.21 keeps them a level deeper.
+        return None
+    return EnvSpec(name, partial(_make_with_old_gym, name), disable_env_checker=True)  # type: ignore[arg-type]
+
+
+def _make_with_old_gym(name: str, /, **kwargs: Any) -> gym.Env:
+    return _from_old_gym(sys.modules["gym"].make(name, **kwargs))
+
+
 def prepare_env(env: Any, wrapper_class: Callable[[gym.Env], gym.Env] | None = None, **monitor_kwargs: Any) -> gym.Env:
     """Make one env ready for a VecEnv, with no more wrappers than it needs.
 
@@ -65,20 +81,19 @@ def as_vec_env(env: Any) -> VecEnv:
         return VectorEnvAdapter(env)
     if not isinstance(env, VecEnv):
         return SequentialVecEnv([lambda: prepare_env(env)])
-    layers: list[Any] = [env]
-    while isinstance(layers[-1], VecEnvWrapper):
-        layer = layers[-1]
-        if isinstance(getattr(layer.venv, "venv", None), VectorEnv):
-            layer.venv = as_vec_env(layer.venv)
-        layers.append(layer.venv)
-    if type(layers[-1]) is DummyVecEnv:
-        layers[-1].__class__ = SequentialVecEnv
-    return PlainVecSteps(env) if _needs_plain_steps(layers) else env
+    stack = layers(env)
+    if isinstance(stack[-1], VectorEnv):  # SuperSuit's wrapper again, under further ones.
+        stack[-3].venv = as_vec_env(stack[-2])
+    if type(stack[-1]) is DummyVecEnv:
+        stack[-1].__class__ = SequentialVecEnv
+    return PlainVecSteps(env) if _needs_plain_steps(layers(env)) else env
 
 
-def _needs_plain_steps(layers: list[VecEnv]) -> bool:
+def _needs_plain_steps(stack: list[VecEnv]) -> bool:
     # VecNormalize makes new arrays, and SB3's EvalCallback would trip over a further layer on it.
-    if any(isinstance(layer, VecNormalize | PlainVecSteps) for layer in layers):
+    if any(isinstance(layer, VecNormalize | PlainVecSteps) for layer in stack):
         return False
-    is_known = (type(layer).__module__.startswith(("stable_baselines3.", "sb3_arena.")) for layer in layers)
-    return not all(is_known) or is_nested(layers[0].observation_space)
+    is_known = (type(layer).__module__.startswith(("stable_baselines3.", "sb3_arena.")) for layer in stack)
+    # SubprocVecEnv passes on rewards as they come. Only that of `make_vec_env` has plain envs inside.
+    passes_any_reward = isinstance(stack[-1], SubprocVecEnv) and not isinstance(stack[-2:][0], EpisodeMonitor)
+    return not all(is_known) or passes_any_reward or is_nested(stack[0].observation_space)

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from sb3_arena.common.checks import SIZE_LIMITS, check_choice, check_count, unknown_name
 from sb3_arena.common.monitor import EpisodeMonitor, monitored
 from sb3_arena.common.seeding import derive_seed
-from sb3_arena.envs.foreign import as_vec_env, prepare_env
+from sb3_arena.envs.foreign import as_vec_env, old_gym_spec, prepare_env
 from sb3_arena.envs.plain import PlainSteps
 from sb3_arena.envs.pool import EnvPoolVecEnv
 from sb3_arena.envs.sequential import SequentialVecEnv
@@ -48,9 +48,9 @@ def find_spec(env_id: str) -> EnvSpec:
     if name in gym.registry:
         return gym.registry[name]
     versions = [spec for spec in gym.registry.values() if spec.id == f"{name}-v{spec.version}"]
-    if not versions:
-        raise unknown_name("env", name, gym.registry)
-    return max(versions, key=lambda spec: spec.version or 0)
+    if spec := max(versions, key=lambda spec: spec.version or 0, default=None) or old_gym_spec(name):
+        return spec
+    raise unknown_name("env", name, gym.registry)
 
 
 def can_draw(env_id: str) -> bool:

@@ -14,6 +14,7 @@ from gymnasium.vector import (
     VectorObservationWrapper,
     VectorWrapper,
 )
+from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
@@ -188,8 +189,9 @@ class VectorEnvAdapter(VecEnv):
         owner = self._owner(attr_name)
         if hasattr(owner, attr_name):
             return True
-        # Asking an AsyncVectorEnv for what its envs lack would end its workers.
-        return _has_single_envs(owner) and all(owner.call("has_wrapper_attr", attr_name))
+        # Asking an AsyncVectorEnv for the attribute itself would end its workers if its envs lack it.
+        is_gone = isinstance(owner, AsyncVectorEnv) and owner.closed
+        return _has_single_envs(owner) and not is_gone and all(owner.call("has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         owner = self._owner(attr_name)
@@ -218,7 +220,9 @@ class VectorEnvAdapter(VecEnv):
             raise ValueError("A Gymnasium VectorEnv can only be called or changed as a whole. Leave out `indices`.")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]
+        """The envs may be in other processes, so only `NormalizeObservation` is found, by the statistics it keeps."""
+        is_wrapped = wrapper_class is NormalizeObservation and self.has_attr("obs_rms")
+        return [is_wrapped for _ in self._get_indices(indices)]
 
 
 def _has_single_envs(env: Any) -> bool:

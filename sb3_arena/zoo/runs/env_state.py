@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_arena.common.monitor import VecOuterEnds
-
-
-def layers(env: VecEnv) -> list[Any]:
-    """The wrappers from the outside in, and then the env."""
-    return [env, *layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
+from sb3_arena.common.vec_wrapper import layers
 
 
 def _holders(layer: Any) -> list[tuple[Any, str]] | None:

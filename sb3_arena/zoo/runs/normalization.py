@@ -10,8 +10,8 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_arena.common.vec_wrapper import layers
 from sb3_arena.common.wrapper_statistics import pooled
-from sb3_arena.zoo.runs.env_state import layers
 
 #: Each entry has a ``mean``, a ``var`` and a ``count``.
 Statistics = dict[str, dict[str, Any]]
