@@ -9,9 +9,9 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_arena import make_vec_env
+from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.reinforce import MlpPolicy
 from sb3_arena.zoo import Config, Experiment, load_agent, train
 from sb3_arena.zoo.results.export import actor_state_dicts, export_onnx
@@ -150,9 +150,7 @@ def test_onnx_standardises_a_stack_of_the_envs_own_frames(values):
     assert len(seen) > 5
 
 
-@pytest.mark.parametrize(
-    ("algo", "source"), [("ppo_mask", "info"), ("reinforce", "method"), ("reinforce", "observation")]
-)
+@pytest.mark.parametrize(("algo", "source"), [("ppo_mask", "info"), ("cem", "method"), ("reinforce", "observation")])
 def test_onnx_obeys_masks(algo, source):
     pytest.importorskip("sb3_contrib")
     values = {"n_timesteps": 64, "env_kwargs": {"source": source}, **({"n_steps": 64} if algo == "ppo_mask" else {})}
@@ -238,6 +236,16 @@ def test_a_state_dict_is_refused_where_it_could_not_play_as_the_model_does(value
     with Experiment(Config("reinforce", "CartPole-v1", values)) as agent:
         agent.build()
         with pytest.raises(ValueError, match="--format onnx"):
+            actor_state_dicts(agent)
+
+
+def test_statistics_that_a_model_brings_from_python_are_exported():
+    REINFORCE("MlpPolicy", VecNormalize(make_vec_env("Pendulum-v1", seed=0)), seed=0).learn(400).save("brought")
+    config = Config("reinforce", "Pendulum-v1", {"n_timesteps": 1})
+    with load_agent(train(config, trained_agent="brought.zip", eval_freq=-1, verbose=0).folder) as agent:
+        inputs, expected = fresh_observations(agent)
+        np.testing.assert_allclose(exported(agent).run(None, inputs)[0], expected, atol=1e-5)
+        with pytest.raises(ValueError, match="wrapper's statistics"):
             actor_state_dicts(agent)
 
 

@@ -91,6 +91,12 @@ def _statistics(agent: Experiment, env: VecEnv) -> WrapperStatistics | None:
     return WrapperStatistics.of(env)
 
 
+def _own_statistics(agent: Experiment) -> WrapperStatistics | None:
+    """Those that the model applies itself, having been trained behind a wrapper that the config does not have."""
+    model: Any = agent.model
+    return model.wrapper_statistics if getattr(model, "takes_raw_observations", False) else None
+
+
 def _before_standardizing(env: VecEnv, parts: dict[str, np.ndarray], statistics: WrapperStatistics) -> dict[str, Any]:
     """The newest frame of each standardised part, as the env gave it."""
     if (normalizer := unwrap_vec_normalize(env)) and normalizer.norm_obs:
@@ -165,7 +171,7 @@ def export_onnx(agent: Experiment, path: str | Path) -> float:
     inputs = {key or "observation": part for key, part in parts.items()}
     if masks is not None:
         inputs[_unused_name(_MASKS_INPUT, inputs)] = masks
-    graph = _trace(_Actions(agent.model.policy, statistics).eval(), inputs)
+    graph = _trace(_Actions(agent.model.policy, statistics or _own_statistics(agent)).eval(), inputs)
 
     (actions,) = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"]).run(None, inputs)
     difference = float(np.abs(actions.astype(float) - expected).max())
@@ -221,7 +227,7 @@ def _plain_actors(policy: BasePolicy) -> list[list[tuple[th.Tensor, th.Tensor]]]
     if any(map(has_hooks, policy.modules())):
         return None
     if isinstance(policy, MaddpgPolicy):
-        return None if policy.overrides("inputs", "squash") else policy.plain_actors()
+        return None if policy.overrides("inputs", "act") else policy.plain_actors()
     if isinstance(policy, PongPolicy) and policy.is_stock:
         if (type(policy.hidden), type(policy.output)) != (PixelLayer, nn.Linear):
             return None
@@ -234,7 +240,7 @@ def _plain_actors(policy: BasePolicy) -> list[list[tuple[th.Tensor, th.Tensor]]]
 
 def _has_wrapper_statistics(agent: Experiment) -> bool:
     is_wrapped = any(issubclass(make.func, NormalizeObservation) for make in agent.config.env_wrappers)
-    return is_wrapped or standardize_observations(agent.statistics())
+    return is_wrapped or standardize_observations(agent.statistics()) or _own_statistics(agent) is not None
 
 
 def actor_state_dicts(agent: Experiment) -> list[dict[str, th.Tensor]]:
