@@ -212,6 +212,14 @@ def test_divergence_scores_badly_and_a_bug_fails_with_its_traceback(capsys):
     assert ",'=none" in (result.folder / "trials.csv").read_text()
 
 
+def test_a_combination_past_a_limit_fails_in_one_line(capsys):
+    space = {"pop_size": [2, 1000], "n_eval_episodes": [1, 10**6]}
+    result = tune_dial(space, hyperparams={"n_envs": 1})
+    (failed,) = (trial for trial in result.study.trials if trial.state == TrialState.FAIL)
+    assert failed.params == {"pop_size": 1000, "n_eval_episodes": 10**6}
+    assert "the limit is" in failed.user_attrs["error"] and "Traceback" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("fault", "message"), [("bug", "All 5 trials failed"), ("nan", "None of the 8 trials")])
 def test_a_study_with_no_score_exits_with_an_error(cli, fault, message):  # noqa: F811
     assert (

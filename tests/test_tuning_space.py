@@ -124,6 +124,13 @@ def test_bounds_that_the_algorithm_refuses_are_caught_before_any_trial(space, me
         Objective("cem", "CartPole-v1", space=space)
 
 
+@pytest.mark.parametrize("algo", ["reinforce", "maddpg"])
+def test_the_first_trial_of_a_default_space_is_the_class_defaults(algo):
+    objective = Objective(algo, "LunarLanderContinuous-v3")
+    assert objective.start_params.keys() == objective.space.distributions.keys()
+    assert "n_episodes" not in objective.space.dimensions  # Giving it changes another default.
+
+
 def test_a_default_space_gives_way_to_the_users_choices(tmp_path, monkeypatch):
     (tmp_path / "cem.yml").write_text("{pop_size: [20], initial_std: [1, 2], policy_kwargs.net_arch: [[8]]}")
     monkeypatch.setitem(SHIPPED, "cem", tmp_path / "cem.yml")

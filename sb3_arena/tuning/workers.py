@@ -18,6 +18,7 @@ import torch as th
 from optuna.trial import FrozenTrial
 from threadpoolctl import threadpool_limits
 
+from sb3_arena.common.errors import is_refusal
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.scoring import Outcome, Scoring, TrialRunner
 from sb3_arena.zoo.configs.classes import import_packages
@@ -50,8 +51,8 @@ def _serve(pipe: Connection, packages: list[str], spec: bytes, start: tuple, sco
             return
         try:
             outcome = TrialRunner(Config(*start).overlay(values), scoring, device, bars).run(seeds)
-        except Exception:
-            outcome = Outcome(error=traceback.format_exc())
+        except Exception as error:
+            outcome = Outcome(error=str(error) if is_refusal(error) else traceback.format_exc())
         pipe.send(outcome)
 
 
