@@ -47,7 +47,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that ``commands.config_from`` turns into a config."""
     add = parser.add_argument_group("what to train").add_argument
     add("--algo", type=str.lower, help=", ".join(ALGORITHMS))
-    add("--env", help="a Gymnasium id, module:Id-v0, unity:PATH or pettingzoo:MODULE")
+    add("--env", help="a Gymnasium id, module:Id-v0, envpool:ID, unity:PATH or pettingzoo:MODULE")
     add("-conf", "--conf-file", metavar="FILE", help="a YAML config (default: the algorithm's own)")
     add("-params", "--hyperparams", help="values to lay over the config", **_PAIRS)
     add("-n", "--n-timesteps", type=whole_number, metavar="N", help="the budget (default: the config's)")

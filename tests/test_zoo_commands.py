@@ -375,8 +375,23 @@ def test_cem_gets_every_core_where_that_pays(monkeypatch, env_id, values, n_work
     result = train(Config("cem", env_id, {"n_timesteps": 50, **values}), eval_episodes=1, verbose=0)
     assert result.model.n_workers == load_agent(result.folder).config.values.get("n_workers", 1) == n_workers
     if n_workers > 1:
-        resume(result.folder, 100)
+        assert resume(result.folder, 100).model.n_workers == 2
         assert read_episodes(result.folder)["steps"].tolist() == list(range(5, 101, 5))
+        assert CEM.load(result.folder / "Counter-v0.zip").n_workers == 1
+        watched = Config("cem", env_id, {"n_timesteps": 10, "callback": {f"{__name__}.StopAt": {"step": 999}}})
+        assert train(watched, trained_agent=result.folder, eval_episodes=1, verbose=0).model.n_workers == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing is learned yet")
+def test_a_picture_too_small_for_the_cnn_is_read_by_the_mlp(cli, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("FakePictures-v0", "stable_baselines3.common.envs:FakeImageEnv")
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    for side, name in (35, "MlpPolicy"), (36, "CnnPolicy"):
+        config = Config("reinforce", spec.id, {"env_kwargs": {"screen_height": side, "screen_width": 40}})
+        with Experiment(config) as experiment:
+            assert type(experiment.build().policy).__name__ == name
+    error = cli("train --algo cem --env FakePictures-v0 --env-kwargs screen_height:7 -params policy:CnnPolicy", 1).err
+    assert "Cannot make cem" in error and not Path("logs").exists()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker has the patched env")

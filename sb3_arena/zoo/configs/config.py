@@ -154,7 +154,7 @@ class Config:
     def fixed_by_checkpoint(self) -> dict[str, str]:
         """The values that a resumed run takes from its checkpoint, whatever its config says by then, as JSON."""
         fixed = [key for key in self.values if key not in _ZOO_KEYS or key in (*POLICY_KEYS, "n_envs", "frame_stack")]
-        return {key: json.dumps(self.values[key], sort_keys=True, default=str) for key in fixed}
+        return {key: json.dumps(self.values[key], sort_keys=True, default=str) for key in fixed if key != "n_workers"}
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -29,7 +29,8 @@ def write_agent(path: Path, model: Any, state: dict[str, Any], with_replay: bool
     """Write atomically, whatever the algorithm, and never a diverged model."""
     check_weights(model)
     saved, saved_state = io.BytesIO(), io.BytesIO()
-    model.save(saved, exclude=() if with_replay else getattr(model, "replay_names", ()))
+    # Workers belong to the run's config. Whoever loads the model elsewhere gets the class's default.
+    model.save(saved, exclude=["n_workers", *(() if with_replay else getattr(model, "replay_names", ()))])
     write_archive(saved_state, _STATE, state)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive, zipfile.ZipFile(saved) as members:
         for name in members.namelist():

@@ -35,6 +35,8 @@ MAX_EVALUATION_ENVS = 1024
 #: Left to itself, an evaluation takes at most this share of the steps of the training that it judges.
 EVALUATION_SHARE = 0.05
 _LEAST_FINAL_STEPS = 1000
+#: SB3's `NatureCNN` shrinks a smaller picture to nothing.
+_SMALLEST_CNN_SIDE = 36
 
 
 class Experiment:
@@ -99,7 +101,7 @@ class Experiment:
         """Make the training env and a new model."""
         config, env = self.config, self.training_env()
         policy = _policy_for(config, env.observation_space)
-        with explained(f"Cannot make {config.algo} for {config.env_id}"), limited_weights():
+        with explained(f"Cannot make {config.algo} for {config.env_id}", RuntimeError), limited_weights():
             self.model = config.algorithm(policy, env, seed=self.seed, device=self.device, **self._arguments(env))
         env.seed(derive_seed(self.seed, "env"))  # SB3's own seed + index would overlap with the next seed's
         return self._ready()
@@ -109,11 +111,11 @@ class Experiment:
 
         :param for_training: make the training env, and attach it.
         :param force_reset: False carries on the episodes in play.
-        :param update: the config's settings and our seed replace the file's.
+        :param update: the config's settings and our seed replace the file's. The number of workers always does.
         """
         env = self.training_env() if for_training else None
-        changes = {**self._arguments(env), "seed": self.seed} if env and update else {}
-        changes.pop("policy_kwargs", None)
+        changes = {**self._arguments(env), "seed": self.seed} if env else {}
+        changes = {key: x for key, x in changes.items() if key == "n_workers" or (update and key != "policy_kwargs")}
         self.model, self._fixed_statistics = load_model(
             self.config, path, env, self.device, self.seed, force_reset, changes
         )
@@ -275,7 +277,8 @@ def _policy_for(config: Config, space: spaces.Space) -> Any:
     is_dict = isinstance(space, spaces.Dict)
     if config.policy and not (is_dict and config.policy == "MlpPolicy"):
         return config.policy
-    prefix = "MultiInput" if is_dict else "Cnn" if is_image_space(space) else "Mlp"
+    is_picture = is_image_space(space) and min(space.shape[1:]) >= _SMALLEST_CNN_SIDE  # type: ignore[index]
+    prefix = "MultiInput" if is_dict else "Cnn" if is_picture else "Mlp"
     aliases = list(config.algorithm.policy_aliases)
     return next((alias for alias in aliases if alias.startswith(prefix)), aliases[0])
 

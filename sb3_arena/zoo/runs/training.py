@@ -167,6 +167,8 @@ def _continuing(config: Config, model: Path) -> Config:
         run = RunFolder.open(model if model.is_dir() else model.parent)
         if (arguments := run.read_arguments())["algo"] == config.algo:
             _, values = read_section(run.settings / "config.yml", config.algo, arguments["env"])
+            if values and values.get("n_workers", 1) != 1:  # They may not suit this config, or this machine.
+                del values["n_workers"]
             return config.continuing(values) if values else config
     return config
 
