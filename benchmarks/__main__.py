@@ -11,6 +11,7 @@ BENCHMARKS = [
     "cartpole.solving",
     "cem.solving",
     "cem.throughput",
+    "cem.workers",
     "reinforce.solving",
     "reinforce.decay",
     "pong.recipe",

@@ -123,7 +123,7 @@ def test_candidates_are_scored_on_raw_episodes_of_their_own_and_twins_share_star
 
 def test_the_textbook_form_plays_whole_episodes_one_after_another():
     env, generations = Diary(Probe(length=150, reward=lambda _, action: float(action))), Generations()
-    model = CEM("MlpPolicy", env, pop_size=5, n_top=2, seed=0, **CEM.TEXTBOOK).learn(750, generations)
+    model = CEM("MlpPolicy", env, pop_size=5, n_top=2, extra_noise_std=0.3, seed=0, **CEM.TEXTBOOK).learn(750, generations)
     scores = [sum(rewards) for _, rewards in env.episodes]
     assert [len(rewards) for _, rewards in env.episodes] == [150] * 5 and len(set(scores)) == 5
     parents = generations.all[0].candidates[np.argsort(scores)[-2:]]

@@ -2,51 +2,58 @@ default:
   n_timesteps: 1000000
   n_envs: 1
 
+# An easy task, so one short round is a whole generation.
 CartPole-v1:
-  policy: MlpPolicy
-  n_timesteps: 200000
-  n_envs: 8
-  pop_size: 8
+  n_timesteps: 100000
+  n_envs: 12
+  pop_size: 12
+  n_top: 3
   mirrored: false
+  initial_horizon: 80
 
+# A tanh network with small biases is nearly an odd function, which cannot swing a pendulum up.
 Pendulum-v1:
-  policy: MlpPolicy
-  n_timesteps: 10000000
-  n_envs: 128
-  pop_size: 128
-  n_top: 12
-  n_eval_episodes: 8
-  initial_std: 3
-  extra_noise_std: 0.4
-  noise_multiplier: 0.985
-  policy_kwargs: {activation_fn: nn.ReLU}
+  n_timesteps: 3000000
+  n_envs: 32
+  pop_size: 64
+  initial_std: 1.5
+  policy_kwargs: {activation_fn: nn.ReLU, bias_scale: 0.5}
 
+# Parallel envs cost our simulators of the next three next to nothing.
 Acrobot-v1:
-  policy: MlpPolicy
-  n_timesteps: 1000000
-  n_envs: 48
-  pop_size: 48
-  n_top: 8
-  n_eval_episodes: 3
-  noise_multiplier: 0.9
+  n_timesteps: 300000
+  n_envs: 16
+  pop_size: 32
 
 MountainCar-v0:
-  policy: MlpPolicy
-  n_timesteps: 3000000
-  n_envs: 64
-  pop_size: 51
-  n_top: 19
-  n_eval_episodes: 4
-  initial_std: 1.76
-  extra_noise_std: 0.04
-  noise_multiplier: 0.9933
-  policy_kwargs: {activation_fn: nn.ReLU, net_arch: [8]}
+  n_timesteps: 2000000
+  n_envs: 32
+  pop_size: 64
+  initial_std: 2
+  policy_kwargs: {activation_fn: nn.ReLU}
 
 MountainCarContinuous-v0:
-  policy: MlpPolicy
-  n_timesteps: 1500000
-  n_envs: 64
-  pop_size: 128
-  n_top: 6
-  initial_std: 2
-  noise_multiplier: 0.9
+  n_timesteps: 500000
+  n_envs: 16
+  pop_size: 32
+
+LunarLander-v3:
+  n_timesteps: 800000
+
+LunarLanderContinuous-v3:
+  n_timesteps: 400000
+
+BipedalWalker-v3:
+  n_timesteps: 3000000
+
+Swimmer-v5:
+  n_timesteps: 400000
+
+Hopper-v5:
+  n_timesteps: 1000000
+
+HalfCheetah-v5:
+  n_timesteps: 1000000
+
+FrozenLake-v1:
+  n_timesteps: 300000

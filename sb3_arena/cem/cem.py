@@ -1,5 +1,6 @@
 """The cross-entropy method: play a population, keep the best, draw the next population around them."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -31,8 +32,9 @@ class CEM(ArenaAlgorithm):
     :param env: an id, a Gymnasium env or a VecEnv of any size.
     :param pop_size: how many candidates each generation draws. It is rounded up to fill all parallel envs.
     :param n_top: how many of the best become parents. None is half of the candidates.
-    :param initial_std: the first generation's spread, in the units of `policy.search_scales`.
-    :param extra_noise_std: spread added to the parents' own, in the same units.
+    :param initial_std: the first generation's spread, in the units of `policy.search_scales`. None is
+        0.8 / sqrt(values in an action), which moves the action as a whole by the same distance whatever its size.
+    :param extra_noise_std: spread added to the parents' own, in the same units. None is 0.7 of `initial_std`.
     :param noise_multiplier: shrinks that extra spread after each generation.
     :param n_eval_episodes: how many episodes a candidate plays at least. It is ranked by their average.
     :param zero_policy: centre the first generation on a network whose outputs are zero, not on a random one.
@@ -82,11 +84,11 @@ class CEM(ArenaAlgorithm):
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        pop_size: int = 20,
+        pop_size: int = 16,
         n_top: int | None = None,
-        initial_std: float = 0.65,
-        extra_noise_std: float = 0.35,
-        noise_multiplier: float = 0.998,
+        initial_std: float | None = None,
+        extra_noise_std: float | None = None,
+        noise_multiplier: float = 0.995,
         n_eval_episodes: int = 1,
         zero_policy: bool = True,
         alive_bonus_offset: float | None = None,
@@ -103,10 +105,10 @@ class CEM(ArenaAlgorithm):
         mirrored: bool = True,
         weighted_parents: bool = True,
         std_smoothing: float = 0.9,
-        averaged_share: float = 0.1,
-        alive_bonus_share: float = 0.9,
+        averaged_share: float = 0.07,
+        alive_bonus_share: float = 0.95,
         initial_horizon: int | None = 120,
-        horizon_growth: int = 8,
+        horizon_growth: int = 10,
         max_episode_steps: int = 10_000,
     ) -> None:
         self.pop_size, self.n_top, self.n_eval_episodes = pop_size, n_top, n_eval_episodes
@@ -199,7 +201,7 @@ class CEM(ArenaAlgorithm):
         fading = self.noise_multiplier**self._n_updates
         objectives = self._objectives(scores, lengths, fading, generation.mirrored)
         shares = parent_shares(objectives, self.n_top or len(scores) // 2, self.weighted_parents)
-        extra_std = self.extra_noise_std * fading
+        extra_std = self._spreads()[1] * fading
         mean, self.std = refit(generation.candidates, shares, self.std, extra_std * self._scales, self.std_smoothing)
         mean = np.where(self._scales > 0, mean, generation.mean)
 
@@ -240,6 +242,11 @@ class CEM(ArenaAlgorithm):
         self.luck += (twin_correlation(objectives) - self.luck) / (self._n_updates + 1)
         return objectives - max(self.luck, 0) * twins(objectives)
 
+    def _spreads(self) -> tuple[float, float]:
+        """`initial_std` and `extra_noise_std`, with their defaults filled in."""
+        initial = self.initial_std or 0.8 / math.sqrt(math.prod(self.action_space.shape or ()))
+        return initial, 0.7 * initial if self.extra_noise_std is None else self.extra_noise_std
+
     @property
     def horizon(self) -> int:
         """The number of steps after which the next generation's episodes are cut."""
@@ -260,10 +267,12 @@ class CEM(ArenaAlgorithm):
             check_flag(name, getattr(self, name))
         for name in "noise_multiplier", "std_smoothing", "averaged_share", "alive_bonus_share":
             check_number(name, getattr(self, name), least=0, most=1)
-        check_number("initial_std", self.initial_std, above=0)
-        check_number("extra_noise_std", self.extra_noise_std, least=0)
         check_count("horizon_growth", self.horizon_growth, least=0)
         check_choice("start_method", self.start_method, [None, "fork", "spawn"])
+        if self.initial_std is not None:
+            check_number("initial_std", self.initial_std, above=0)
+        if self.extra_noise_std is not None:
+            check_number("extra_noise_std", self.extra_noise_std, least=0)
         if self.initial_horizon is not None:
             check_count("initial_horizon", self.initial_horizon)
         if self.alive_bonus_offset is not None:
@@ -290,7 +299,7 @@ class CEM(ArenaAlgorithm):
         if self.zero_policy:
             self.policy.start_at_zero()
         self._scales = self.policy.search_scales()
-        self.std = self.initial_std * self._scales
+        self.std = self._spreads()[0] * self._scales
         #: The distribution's mean less the policy's weights. Kept so, the search goes on from weights that a user sets.
         self.mean_offset = np.zeros_like(self.std)
         self.horizon_gain, self.alive_bonus, self.luck = 0, 0.0, 0.0
