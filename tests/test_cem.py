@@ -122,8 +122,10 @@ def test_candidates_are_scored_on_raw_episodes_of_their_own_and_twins_share_star
 
 
 def test_the_textbook_form_plays_whole_episodes_one_after_another():
-    env, generations = Diary(Probe(length=150, reward=lambda _, action: float(action))), Generations()
-    model = CEM("MlpPolicy", env, pop_size=5, n_top=2, extra_noise_std=0.3, seed=0, **CEM.TEXTBOOK).learn(750, generations)
+    env, generations = Diary(Probe(length=150, reward=lambda x, action: float(x[0] * action))), Generations()
+    model = CEM("MlpPolicy", env, pop_size=5, n_top=2, extra_noise_std=0.3, seed=0, **CEM.TEXTBOOK).learn(
+        750, generations
+    )
     scores = [sum(rewards) for _, rewards in env.episodes]
     assert [len(rewards) for _, rewards in env.episodes] == [150] * 5 and len(set(scores)) == 5
     parents = generations.all[0].candidates[np.argsort(scores)[-2:]]
@@ -145,7 +147,11 @@ def test_a_round_waits_for_its_slowest_env_while_the_others_play_again():
 @pytest.mark.parametrize("settings", [{}, CEM.TEXTBOOK], ids=["defaults", "textbook"])
 def test_an_episode_that_never_ends_is_cut_and_logged(settings, tmp_path):
     env = make_vec_env(lambda: Probe(length=0, reward=lambda _, action: float(action)), monitor_dir=tmp_path)
-    model = CEM("MlpPolicy", env, pop_size=4, max_episode_steps=30, seed=0, **settings).learn(1200)
+    model = CEM("MlpPolicy", env, pop_size=4, max_episode_steps=30, seed=0, **settings).learn(
+        1200, last := Generations()
+    )
+    assert last.locals["dones"].all() and last.locals["infos"][0]["TimeLimit.truncated"]
+    np.testing.assert_array_equal(last.locals["infos"][0]["terminal_observation"], env.get_attr("observation")[0])
     assert model._n_updates == 10 and {episode["l"] for episode in model.ep_info_buffer} == {30}
     rows = [row.split(",") for row in (tmp_path / "0.monitor.csv").read_text().splitlines()[2:]]
     assert [int(row[3]) for row in rows] == list(range(30, 1201, 30))

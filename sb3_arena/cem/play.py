@@ -109,11 +109,14 @@ class Player:
     def _cut(self, in_play: InPlay, dones: np.ndarray, infos: Infos) -> tuple[np.ndarray, Infos]:
         """End the episodes that have lasted the whole round, as a time limit would."""
         is_cut = in_play.tally[EPISODES] == 0
-        indices = is_cut.nonzero()[0].tolist()
+        indices, last = is_cut.nonzero()[0].tolist(), in_play.observations
         for index in indices:
             own = {"r": in_play.returns.item(index), "l": in_play.n_steps, "t": 0.0}
             infos[index]["episode"] = self.monitor.so_far(index) if self.monitor else own
             infos[index]["TimeLimit.truncated"] = True
+            infos[index]["terminal_observation"] = (
+                {key: part[index] for key, part in last.items()} if isinstance(last, dict) else last[index]
+            )
         self._score(in_play, indices)
         in_play.tally[CUTS], in_play.starts[is_cut] = is_cut, 0  # To the env they go on, so it needs a reset.
         return dones | is_cut, [infos[index] for index in indices]

@@ -46,7 +46,7 @@ class MlpPolicy(DensePolicy):
         later_layer_scale: float = 0.6,
         bias_scale: float = 0.15,
         logit_scale: float = 24.0,
-        offset_scale: float = 0.1,
+        offset_scale: float = 0.15,
         log_std_scale: float = 0.1,
         pass_through_gain: float = 1.0,
         **kwargs: Any,

@@ -13,6 +13,7 @@ from sb3_arena.cem.process_pool import ProcessPool
 from sb3_arena.cem.ray_workers import RayWorkers
 from sb3_arena.cem.workers import RemotePlayer, Worker, check_shareable, copier, maker
 from sb3_arena.common.features import count_one_hots
+from sb3_arena.common.monitor import VecOuterEnds
 
 
 class Venue:
@@ -36,7 +37,9 @@ class Venue:
         if on_ray is not None:
             if n_workers > 1:
                 raise ValueError("RayWorkers has workers of its own. Give n_workers to it, and not to CEM.")
-            if on_ray is not (env.venv if isinstance(env, VecTransposeImage) else env):
+            while isinstance(env, VecTransposeImage | VecOuterEnds):  # SB3 and the command add these unasked.
+                env = env.venv
+            if env is not on_ray:
                 raise ValueError("Ray's workers do not see wrappers outside RayWorkers. Make it the last wrapper.")
             return RemotePlayer(on_ray.pool(), policy)
         if self.pool is None or len(self.pool.processes) != n_workers:

@@ -1,6 +1,5 @@
 default:
   pop_size: {low: 8, high: 96, log: true}
-  n_top: {low: 0.15, high: 0.6, log: true, times: pop_size}
   initial_std: {low: 0.2, high: 2, log: true}
   extra_noise_std: {low: 0.1, high: 1, log: true}
   noise_multiplier: {low: 0.97, high: 1}
@@ -12,7 +11,6 @@ default:
 # The start angle sways a score more than the policy does, so a generation needs many episodes.
 Pendulum-v1:
   pop_size: {low: 32, high: 256, log: true}
-  n_top: {low: 0.15, high: 0.6, log: true, times: pop_size}
   initial_std: {low: 0.7, high: 3, log: true}
   extra_noise_std: {low: 0.3, high: 2, log: true}
   noise_multiplier: {low: 0.97, high: 1}
