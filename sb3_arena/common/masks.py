@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
 MASK_KEY = "action_mask"
 
@@ -39,7 +39,7 @@ def observed_masks(observations: Any, size: int) -> Any:
     flags = flags.reshape(flags.shape[0], -1)
     if flags.shape[1] % size:
         raise ValueError(f"The observation's {MASK_KEY} needs one flag for each option: {size}, not {flags.shape[1]}.")
-    return flags[:, -size:] != 0
+    return flags[:, -size:] > 0  # That still holds once a wrapper has standardised them.
 
 
 class MaskReader:
@@ -48,7 +48,6 @@ class MaskReader:
     def __init__(self, env: VecEnv) -> None:
         self.env, self.size = env, mask_size(env.action_space)
         self.has_method = bool(self.size) and env.has_attr("action_masks")
-        self._normalizer = unwrap_vec_normalize(env)
         self._in_infos = any(MASK_KEY in info for info in env.unwrapped.reset_infos)
 
     def read(
@@ -60,7 +59,7 @@ class MaskReader:
         if self.has_method:
             return as_masks(self.env.env_method("action_masks"), self.env.num_envs, self.size)
         if isinstance(observations, dict) and MASK_KEY in observations:
-            return observed_masks(self._normalizer.get_original_obs() if self._normalizer else observations, self.size)
+            return observed_masks(observations, self.size)
         if infos is not None and not (self._in_infos or MASK_KEY in infos[0]):
             return None
         # The info of an episode's last step is about the state that it ended in, not about the new episode's first.

@@ -114,6 +114,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     """One network for the actions, and one with ReLUs for the value. They share the features extractor, if any.
 
     :param net_arch: the hidden layers of both, or `dict(pi=[...], vf=[...])`.
+    :param log_std_init: None starts with noise of length 0.85, spread over however many values an action has.
     :param value_lr_scale: multiplies the value network's learning rate.
     :param search_std: the size of the last layer's weights in a policy that REINFORCE's `search_after` draws.
     :param optimizer_class: any of torch's optimisers.
@@ -150,7 +151,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         net_arch: NetArch = (64, 64),
         activation_fn: type[nn.Module] = nn.Tanh,
         normalize_observations: bool | None = None,
-        log_std_init: float = -0.7,
+        log_std_init: float | None = None,
         value_lr_scale: float = 0.5,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
@@ -160,6 +161,8 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         normalize_images: bool = True,
         search_std: float = 4.0,
     ) -> None:
+        if log_std_init is None:
+            log_std_init = math.log(0.85 / math.sqrt(spaces.flatdim(action_space)))
         super().__init__(
             observation_space,
             action_space,

@@ -28,7 +28,7 @@ class REINFORCE(ArenaAlgorithm):
     """REINFORCE (Williams, 1992) with replay of past episodes.
 
     A setting left as None takes its value from the policy's `defaults`; those given here are `MlpPolicy`'s. With
-    `baseline="none"`, the settings marked * are off by default, which leaves the textbook's algorithm.
+    `baseline="none"` given here, the settings marked * are off by default, which leaves the textbook's algorithm.
 
     :param policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", "PongPolicy" or a subclass of them.
     :param env: an id, a Gymnasium env or a vector env.
