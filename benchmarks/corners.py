@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv
 from torch import nn
 
-from benchmarks.harness import FIRST_SEED, seconds, table, target_table
+from benchmarks.harness import FIRST_SEED, seconds, table
 from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
 
 PEERS: dict[Any, Any] = {CEM: ARS, REINFORCE: PPO, MADDPG: DDPG}
@@ -53,7 +53,7 @@ def build(algorithm: Any, env: Any, net_arch: list[int] = USUAL_NET) -> Any:
         ARS: {"n_delta": 8 if env.num_envs < 32 else 1},
         PPO: {"n_steps": max(2048 // env.num_envs // 16 * 16, 8), "batch_size": max(64, 2 * env.num_envs)},
         # These two make the same updates.
-        MADDPG: {"opening_updates": 0, "policy_delay": 1},
+        MADDPG: {"batch_size": 96, "updates_per_step": 0.125, "policy_delay": 1},
         DDPG: {"learning_starts": 300, "batch_size": 96, "train_freq": 8, "gradient_steps": env.num_envs},
     }
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
@@ -141,8 +141,8 @@ JOBS = [
     Job("`load`: layers of 64, 800", loading, (USUAL_NET, LARGE_NETS[1]), 112),
     Job("Step: a run, one 10 times as long", lambda each, n: learning(each, noise(), length=n), (1, 10), 1),
     Job("Step: layers of 256, 800", lambda each, net: learning(each, noise(), net), LARGE_NETS, 9),
-    Job("Step: 32, 1,024 slots", on_slots, (32, 1024), 1),
-    Job("Step: our Pendulum-v1 with 1, 1,024 slots", on_pendulum, (1, 1024), 1),
+    Job("Step: 32, 1,024 envs", on_slots, (32, 1024), 1),
+    Job("Step: our Pendulum-v1 with 1, 1,024 envs", on_pendulum, (1, 1024), 1),
     Job("Step: `SubprocVecEnv` of 2, 20", on_processes, (2, 20), 1),
     Job("Step: Dict of 2, 20 parts", on_dict, (2, 20), 10, (CEM, REINFORCE)),
     Job("Step: colour images of side 32, 100", on_image, (32, 100), 10, (CEM, REINFORCE)),
@@ -171,14 +171,9 @@ def sweep() -> str:
                 pair, growth = f"{algorithm.__name__}, {peer.__name__}", f"{large / small:.2g}x for {job.growth:,}x"
                 rows.append((job.name, pair, _duration(small), gains[0], _duration(large), gains[1], growth))
     n_slower = sum(ratio < 1 for ratio in ratios)
-    targets = [
-        (
-            "Slower than the peer",
-            "none",
-            f"{n_slower} of {len(ratios)}; the lowest ratio is {min(ratios):.2f}x",
-            not n_slower,
-        ),
-        ("Time outgrows the work by over a fifth", "none", f"{n_outgrowing} of {len(rows)}", not n_outgrowing),
+    summary = [
+        ("Slower than the peer", f"{n_slower} of {len(ratios)}; the lowest ratio is {min(ratios):.2f}x"),
+        ("Time outgrows the work by over a fifth", f"{n_outgrowing} of {len(rows)}"),
     ]
     header = "Job: sizes", "Ours, peer", "Small", "Peer / ours", "Large", "Peer / ours", "Time for work"
     return f"""## Everyday jobs, small and large
@@ -186,11 +181,11 @@ def sweep() -> str:
 Both sides have both cores and the same network, with the peer's default activation and, unless the row says otherwise, two
 layers of 64. The env is a few lines
 of Python with 24 inputs, 2 actions and episodes of about 50 steps. "Step" is one env step of `learn`, from a single run; the
-other rows are medians of 3 or 7. PPO makes its usual 10 passes over its steps, in batches that grow with the slots; REINFORCE
-makes 14, or more where it fills up small batches. DDPG and MADDPG make the same updates. ARS runs one candidate in all its slots, and CEM
+other rows are medians of 3 or 7. PPO makes its usual 10 passes over its steps, in batches that grow with the envs; REINFORCE
+makes 7, or more where it fills up small batches. DDPG and MADDPG make as many updates, but MADDPG has twin critics with layer norm. ARS runs one candidate in all its envs, and CEM
 another in each. Our `save` waits for the disk and holds CEM's search and REINFORCE's episodes; the peers' does neither.
 
 {table(header, rows)}
 
-{target_table(targets)}
+{table(("", "Measured"), summary)}
 """

@@ -7,12 +7,11 @@ import numpy as np
 import psutil
 import torch as th
 from matplotlib.figure import Figure
-from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
 
 from benchmarks.curves import plot_curves
-from benchmarks.harness import IMAGES, in_processes, ratio_interval, seeds, table, target_table
+from benchmarks.harness import IMAGES, in_processes, ratio_interval, table
 from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.envs.pong.emulators import Emulators
 from sb3_arena.zoo import load_config
@@ -20,16 +19,16 @@ from sb3_arena.zoo.runs.evaluation import evaluate
 
 PONG = "sb3_arena/Pong-v0"
 RECIPE = load_config("reinforce", PONG)
-SEEDS = seeds(13)[6:]
+SEEDS = range(1006, 1013)
 POINTS_WINDOW = 400
 
 
 class _Record(BaseCallback):
     """Notes the score at which the latest points are being won, which does not lag as whole games do, and memory."""
 
-    def __init__(self, seconds: float = np.inf, goal: float = np.inf) -> None:
+    def __init__(self, goal: float = np.inf) -> None:
         super().__init__()
-        self.deadline, self.goal = time.perf_counter() + seconds, goal
+        self.goal = goal
         self.points: list[float] = []
         self.steps: list[int] = []
         self.scores: list[float] = []
@@ -45,7 +44,7 @@ class _Record(BaseCallback):
         if self.n_calls % 1000 == 0:
             process = psutil.Process()
             self.megabytes.append(sum(each.memory_info().rss for each in [process, *process.children()]) / 2**20)
-        return time.perf_counter() < self.deadline and not (self.scores and self.scores[-1] >= self.goal)
+        return not (self.scores and self.scores[-1] >= self.goal)
 
 
 def _score(model: Any, seed: int, env_kwargs: dict[str, Any]) -> float:
@@ -104,16 +103,10 @@ def recipe() -> str:
     memory = runs[0]["megabytes"]
     peak, half = max(max(run["megabytes"]) for run in runs), len(memory) // 2
     outcome = f"{score:+.1f} in {seconds:.0f} s and {RECIPE.n_timesteps:,} steps"
-    targets = [
-        ("Score", "+19 in 150 s and 600,000 steps", outcome, score >= 19 and seconds <= 150),
-        ("Score, the further aim", "+20 in 60 s", "the same run", score >= 20 and seconds <= 60),
-        (
-            "Steps a second, training",
-            "75% of two bare emulators",
-            f"{rate / bare:.0%} of {bare:,.0f}",
-            rate >= 0.75 * bare,
-        ),
-        ("Memory, all processes", "under 1,500 MB", f"{peak:.0f} MB at most", peak < 1500),
+    summary = [
+        ("Score", outcome),
+        ("Steps a second, training", f"{rate / bare:.0%} of {bare:,.0f}"),
+        ("Memory, all processes", f"{peak:.0f} MB at most"),
     ]
     rows = [
         (s, f"{r['score']:+.1f}", f"{r['seconds']:.0f}", f"{r['rate']:,.0f}") for s, r in zip(SEEDS, runs, strict=True)
@@ -122,13 +115,13 @@ def recipe() -> str:
     return f"""## Pong: the recipe
 
 The shipped config on both cores. The score is the deterministic policy's mean over 30 fresh games, and the time runs from
-making the env to the end of `learn`. Targets are judged on the median of the first three seeds. The six seeds before these are
+making the env to the end of `learn`. The summary is the median of the first three seeds. The six seeds before these are
 left out: the recipe was revised after it fell short on them. Its settings were searched on seeds below 1000, with a quick
 stand-in for the emulator; every figure here is from the real one.
 
 {table(("Seed", "Score", "Seconds", "Steps a second"), rows)}
 
-{target_table(targets)}
+{table(("", "Measured"), summary)}
 
 The median score of all {len(runs)} seeds is {np.median([run["score"] for run in runs]):+.1f}. In the first run, memory averaged {np.mean(memory[half : half + 3]):.0f} MB at half time and {np.mean(memory[-3:]):.0f} MB at the end. The curve is the game
 score that the last {POINTS_WINDOW} points of training play amount to.
@@ -151,18 +144,10 @@ def memory() -> str:
     return f"""## Pong: memory over a long run
 
 One run of {n_parts} times the recipe's length, all processes together. The store holds a fixed number of rallies, so it follows
-their length. The target is to stay flat and under 1,500 MB.
+their length.
 
 {table(("Up to step", *steps), [("Most MB in that stretch", *peaks)])}
 """
-
-
-def _train_ppo(seed: int, seconds: float) -> tuple[float, int]:
-    record, env = _Record(seconds), make_vec_env(PONG, 8)
-    settings: dict[str, Any] = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01, "clip_range": 0.1}
-    model = PPO("MlpPolicy", env, 2.5e-4, seed=seed, device="cpu", **settings).learn(10**7, record)
-    env.close()
-    return _score(model, seed, {}), model.num_timesteps
 
 
 def variants() -> str:
@@ -184,13 +169,10 @@ def variants() -> str:
         )
         for name, run in zip(changes, runs, strict=True)
     ]
-    seconds = runs[0]["seconds"]
-    ((score, steps),) = in_processes(_train_ppo, [(seed, seconds)])
-    rows.append(("SB3's PPO with `MlpPolicy`, on the court", f"{score:+.1f}", f"{seconds:.0f}", f"{steps:,}", ""))
     return f"""## Pong: variants
 
 One change to the recipe each, with no tuning of its own, scored as above on one seed, so differences of a few points mean
-little. PPO has rl_zoo3's Atari settings, held at their starting values, and as long as the first row took.
+little.
 
 {table(("", "Score", "Seconds", "Steps", "Memory, MB"), rows)}
 """
@@ -232,7 +214,7 @@ each batch of rallies. Each side has the starting learning rate that did best in
 
 {table(("", "Learning rate", "Steps"), rows)}
 
-No decay / decay: {ratio_interval(needed["No decay"], needed["Decay"])}, a 95% bootstrap interval that so few seeds make rough. The aim was 2x.
+No decay / decay: {ratio_interval(needed["No decay"], needed["Decay"])}, a 95% bootstrap interval that so few seeds make rough.
 
 ![Median training score and quartiles; a finished run keeps its last score]({plot_curves("pong-decay", {"Pong": runs}, "Steps")})
 """

@@ -1,10 +1,12 @@
 """The suite's measurements, as CSV files that are kept in the repository."""
 
 import csv
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock
 
 
 class Records:
@@ -22,11 +24,12 @@ class Records:
     def put(self, **values: Any) -> None:
         new = {name: _rounded(values[name]) for name in self.columns}
         print(*new.values(), sep=", ", flush=True)
-        rows = {tuple(row[key] for key in self.keys): row for row in [*self.find(), new]}
-        with self.path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, self.columns, lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows[key] for key in sorted(rows))
+        with FileLock(Path(tempfile.gettempdir(), f"{self.path.name}.lock")):  # Each core may be measuring.
+            rows = {tuple(row[key] for key in self.keys): row for row in [*self.find(), new]}
+            with self.path.open("w", newline="") as file:
+                writer = csv.DictWriter(file, self.columns, lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(rows[key] for key in sorted(rows))
 
 
 def _rounded(value: Any) -> Any:

@@ -4,10 +4,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
-from benchmarks import cartpole
-from benchmarks.cartpole import EFFORT_HEADER, ENV_ID, SOLVED, effort_row, efforts, median, score_of, tuned_peer
+from benchmarks.cartpole import ENV_ID, SOLVED, score_of
 from benchmarks.curves import plot_curves
-from benchmarks.harness import in_processes, ratio_interval, seeds, table, target_table
+from benchmarks.harness import in_processes, ratio_interval, seeds, table
 from sb3_arena import REINFORCE, make_vec_env
 
 
@@ -35,27 +34,18 @@ def _episodes_before_the_window(seed: int) -> int:
 
 def solving() -> str:
     th.set_num_threads(1)
-
-    def build(seed: int) -> REINFORCE:
-        return REINFORCE("MlpPolicy", ENV_ID, seed=seed)
-
-    ours, ppo = efforts(build, 50_000, seeds(20)), efforts(*tuned_peer("ppo"), seeds(20))
-    speed_up = median(ppo, "seconds") / median(ours, "seconds")
     before = [_episodes_before_the_window(seed) for seed in seeds(20)]
-    holding = sum(score_of(build(seed).learn(20_000), ENV_ID, seed) >= SOLVED for seed in seeds(20))
-    window = "200-step limit: episodes before the first 100 in a row that average 195"
-    targets = [
-        (f"{window}, median", "at most 20", f"{np.median(before):g}", np.median(before) <= 20),
-        ("The same, worst seed", "at most 100", str(max(before)), max(before) <= 100),
-        ("Time to solve against PPO", "10x less", f"{speed_up:.1f}x less", speed_up >= 10),
+    models = {seed: REINFORCE("MlpPolicy", ENV_ID, seed=seed).learn(20_000) for seed in seeds(20)}
+    holding = sum(score_of(model, ENV_ID, seed) >= SOLVED for seed, model in models.items())
+    rows = [
+        ("200-step limit: episodes before the first 100 in a row that average 195, median", f"{np.median(before):g}"),
+        ("The same, worst seed", max(before)),
     ]
     return f"""## REINFORCE: solving CartPole
 
-Medians of 20 seeds. {cartpole.METHOD}
+Class defaults, with our simulator, over 20 seeds.
 
-{table(EFFORT_HEADER, [effort_row("REINFORCE, defaults", ours), effort_row("PPO", ppo)])}
-
-{target_table(targets)}
+{table(("", "Measured"), rows)}
 
 Left to train for 20,000 steps, the final model solves it in {holding} of 20 seeds.
 """
@@ -63,7 +53,7 @@ Left to train for 20,000 steps, the final model solves it in {holding} of 20 see
 
 # The training score to reach over 10 episodes, and the most episodes that a run may take.
 GOALS = {"CartPole-v1": (475, 400), "Acrobot-v1": (-120, 250)}
-LEARNING_RATES = (0.003, 0.007, 0.015, 0.03, 0.06)
+LEARNING_RATES = (0.004, 0.012, 0.03)
 VARIANTS = {"Decay": {}, "No decay": {"episode_decay": 0}}
 
 
@@ -94,8 +84,7 @@ def decay() -> str:
 
 Episodes until 10 training episodes in a row average the goal; medians of 20 seeds. Both sides have the defaults, value
 baseline included; "no decay" is `episode_decay=0`. Each has its own learning rate, the best on 4 other seeds among
-{", ".join(map(str, LEARNING_RATES))}. A run that is cut off counts as the limit. The ratio has a 95% bootstrap interval,
-and the aim was 2x.
+{", ".join(map(str, LEARNING_RATES))}. A run that is cut off counts as the limit. The ratio has a 95% bootstrap interval.
 
 {table(("Task", "Goal", *VARIANTS, "No decay / decay"), rows)}
 

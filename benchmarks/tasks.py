@@ -14,6 +14,20 @@ TASKS = {
     ]
 }
 
+# No default was chosen on these. Their scores were fixed beforehand: for our own two, 95% of the way from random play
+# to the env's rule of thumb.
+UNSEEN_TASKS = {
+    task.env_id: task
+    for task in [
+        Task("InvertedDoublePendulum-v5", 9100, near=3000, deviation=1000, cap=25),
+        Task("Reacher-v5", -6, near=-12, deviation=3, cap=25, n_episodes=100),
+        Task("Walker2d-v5", 2000, near=1100, deviation=500, cap=45),
+        Task("FrozenLake8x8-v1", 0.8, near=0.4, deviation=0.5, cap=25, n_episodes=300),
+        Task("benchmarks.own_envs:Shop-v0", 13_600, near=11_000, deviation=1500, cap=25, n_episodes=200),
+        Task("benchmarks.own_envs:Ferry-v0", -8.6, near=-15, deviation=5, cap=25, n_episodes=100),
+    ]
+}
+
 # Their scores lie close to the best possible, so 20 episodes would pass a poor policy by luck.
 SMALL_TASKS = {
     task.env_id: task

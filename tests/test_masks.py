@@ -66,7 +66,10 @@ def test_training_obeys_the_mask(algorithm, source, action_space, tmp_path):
 @both
 def test_a_mask_in_the_observation_survives_normalising_and_stacking(algorithm):
     env = VecFrameStack(VecNormalize(make_vec_env(lambda: Doors("key"), 2, seed=0)), 2)
-    assert algorithm("MultiInputPolicy", env, seed=0).learn(200).num_timesteps == 200
+    model = algorithm("MultiInputPolicy", env, seed=0).learn(200)
+    model.set_env(VecFrameStack(make_vec_env(lambda: Doors("key"), 2, seed=0), 2))
+    # The env asserts that no shut door is tried.
+    assert evaluate_policy(model, model.get_env(), 20, deterministic=False, warn=False)[0] > 0
 
 
 @both

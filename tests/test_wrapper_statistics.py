@@ -1,5 +1,7 @@
 """A model is played with the statistics that it was trained with."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -38,6 +40,13 @@ def test_a_model_plays_alike_with_its_wrapper_and_without(n_frames, tmp_path):
     model.learn(100).save(tmp_path / "model")
     assert np.abs(model.store.steps.columns["rows"]).max() == 1.5
     np.testing.assert_array_equal(*(actions_in_play(m, plain) for m in (model, REINFORCE.load(tmp_path / "model"))))
+
+
+def test_a_copy_of_a_wrapped_model_trains_as_the_model_does():
+    model = REINFORCE("MlpPolicy", pendulum(True, 3), seed=0).learn(50)
+    twin = copy.deepcopy(model)
+    np.testing.assert_array_equal(*(each.learn(100).policy.parameters_to_vector() for each in (twin, model)))
+    assert twin.get_vec_normalize_env() is twin.env.venv is not model.env.venv
 
 
 def test_gymnasiums_wrapper_counts_too(tmp_path):

@@ -29,6 +29,7 @@ from sb3_arena.common.migration import upgrade_format_1
 from sb3_arena.common.position import Position
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.signatures import default_arguments
+from sb3_arena.common.vec_wrapper import copyable
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 
 _NOT_SETTINGS = {"self", "policy", "env", "device", "_init_setup_model"}
@@ -109,13 +110,21 @@ class ArenaAlgorithm(BaseAlgorithm):
 
     def __getstate__(self) -> dict[str, Any]:
         """A logger holds open files, so a copy gets a new one when it learns. Its env's position is taken anew."""
-        state = {name: value for name, value in vars(self).items() if name != "_logger"}
+        state = {name: value for name, value in vars(self).items() if name not in ("_logger", "_vec_normalize_env")}
         if self.env and self._position and self._position.has_moved(self.env):
             state["_last_obs"] = None
-        return {**state, "_custom_logger": False, "_position": self._position is not None}
+        env, has_position = self.env and copyable(self.env), self._position is not None
+        return {**state, "env": env, "_custom_logger": False, "_position": has_position}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _position=Position(state["env"]) if state["_position"] else None)
+        vars(self).update(state)
+        self._vec_normalize_env = self.env and unwrap_vec_normalize(self.env)
+        self._position = Position(self.env) if self.env and state["_position"] else None
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     @property
     def stats_window_size(self) -> int:
@@ -254,6 +263,7 @@ class ArenaAlgorithm(BaseAlgorithm):
 
     def _end_learn(self, callback: BaseCallback) -> Self:
         assert self.env is not None
+        self._note_wrapper_statistics()  # By the time of `save`, the env may be closed.
         self._position = Position(self.env)
         callback.on_training_end()
         return self
