@@ -252,6 +252,18 @@ def test_predict_plays_the_average_of_the_actors_weights():
     assert policy.played_actor is policy.actor
 
 
+@pytest.mark.parametrize(("saved", "loaded"), [(None, 500), (500, None)])
+def test_averaging_can_be_turned_on_or_off_when_loading(saved, loaded, tmp_path):
+    model = small(averaging_updates=saved).learn(100)
+    model.save(tmp_path / "model")
+    played = MADDPG.load(tmp_path / "model", averaging_updates=loaded).policy.played_actor
+    assert th.equal(*(parameters_to_vector(actor.parameters()) for actor in (played, model.policy.actor)))
+
+
+def test_the_default_section_changes_no_setting_of_the_class():
+    assert load_config("maddpg", "MountainCarContinuous-v0").arguments == {}
+
+
 def test_the_rate_follows_either_attribute_and_action_noise_is_refused():
     model = small(critic_learning_rate=0.004).learn(60)
     for name, value, rate in ("learning_rate", 0.003, 0.003), ("lr_schedule", lambda _: 1e-5, 1e-5):

@@ -3,13 +3,31 @@ default:
   n_timesteps: 200000
   n_envs: 1
 
+# These need no settings of their own. Four envs share the cost of choosing actions.
+LunarLanderContinuous-v3:
+  n_timesteps: 80000
+  n_envs: 4
+
+Hopper-v5:
+  n_timesteps: 200000
+  n_envs: 4
+
+HalfCheetah-v5:
+  n_timesteps: 120000
+  n_envs: 4
+
+BipedalWalker-v3:
+  n_timesteps: 300000
+  n_envs: 4
+
+# Updates go to the serve while it still fails, and are few once the rallies are long.
 sb3_arena/Tennis-v0: &tennis
   n_timesteps: 100000
   n_envs: 4
-  learning_starts: 500
-  updates_per_step: 0.125
-  opening_updates: 25
-  opening_share: 0.25
+  batch_size: 96
+  updates_per_step: 0.1
+  opening_updates: 10
+  opening_share: 0.4
   noise_std: 0.6
   final_noise_std: 0.18
   noise_half_life: 2000
@@ -19,6 +37,7 @@ unity:Tennis:
   <<: *tennis
   n_timesteps: 50000
   n_envs: 1
+  opening_updates: 25  # A step of Unity costs more than an update.
   team_reward: true
   env_kwargs:
     agents_per_match: 2

@@ -1,7 +1,7 @@
 """The agents' actors and critics, their slowly following copies, and the way from observations to the env's actions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -189,6 +189,15 @@ class MlpPolicy(ArenaPolicy):
     def played_actor(self) -> nn.Module:
         """The actor behind `predict` and export."""
         return self.actor_average if self.averaged else self.actor  # type: ignore[return-value]
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """As torch's, but averaging may have been turned on or off. A new average starts from the actor."""
+        if self.averaged:
+            actor = {key.removeprefix("actor."): value for key, value in state_dict.items() if key.startswith("actor.")}
+            state_dict = {**{f"actor_average.{key}": value for key, value in actor.items()}, **state_dict}
+        else:
+            state_dict = {key: value for key, value in state_dict.items() if not key.startswith("actor_average.")}
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def plain_actors(self) -> list[list[tuple[th.Tensor, th.Tensor]]] | None:
         """For each played actor, each layer's weights and biases; or None if these do not tell what is played."""

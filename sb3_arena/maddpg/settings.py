@@ -44,7 +44,7 @@ def check_settings(model: Any) -> None:
             check_count(name, getattr(model, name))
     check_array_size("batch_size x an observation's values", model.batch_size, spaces.flatdim(model.observation_space))
     if model.action_noise is not None:
-        raise ValueError("MADDPG takes no action_noise. Set noise_type and noise_std, which fades by itmodel.")
+        raise ValueError("MADDPG takes no action_noise. Set noise_type and noise_std, which fades by itself.")
 
 
 def _first_value(setting: Any) -> Any:
@@ -58,7 +58,7 @@ def check_env_fits(model: Any) -> None:
     if wrapper and _shapes(wrapper.observation_space) != _shapes(model.observation_space):
         raise ValueError(
             "A wrapper around VecNormalize changes the observations' shape. "
-            "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itmodel."
+            "Make VecNormalize the last wrapper, or drop it: the policy standardises observations itself."
         )
 
 
