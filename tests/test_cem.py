@@ -168,10 +168,16 @@ def test_the_horizon_grows_and_doubles_until_it_reaches_a_late_reward():
 def test_the_alive_bonus_is_what_the_first_generation_earns_in_a_step():
     bonuses = [CEM("MlpPolicy", Probe(reward=lambda *_, r=r: r), seed=0).learn(80).alive_bonus for r in (3.0, -3.0)]
     assert bonuses == [3, 0]
-    model = CEM("MlpPolicy", Probe(), alive_bonus_share=0.5, seed=0)
+    model = CEM("MlpPolicy", Probe(), alive_bonus_share=0.5, seed=0).learn(80)
     scores, lengths = np.array([100.0, 70, 10]), np.array([100, 20, 10])  # One stands, one runs and falls, one falls.
     assert model._objectives(scores, lengths, fading=1, mirrored=False).tolist() == [50, 60, 5]
     assert model._objectives(scores, lengths, fading=0, mirrored=False).tolist() == [100, 70, 10]
+
+
+def test_a_bonus_estimated_too_high_does_not_teach_dying():
+    model = CEM("MlpPolicy", "CartPole-v1", seed=0).learn(2000)
+    model.alive_bonus = 3.0  # Every step now costs nearly 2.
+    assert evaluate_policy(model.learn(60_000), make_vec_env("CartPole-v1", 10, seed=1))[0] > 400
 
 
 @pytest.mark.parametrize(("reward_unit", "observation_unit"), [(1024, 1), (1 / 1024, 1), (1, 1024), (1, 1 / 1024)])

@@ -39,7 +39,8 @@ class CEM(ArenaAlgorithm):
     :param n_eval_episodes: how many episodes a candidate plays at least. It is ranked by their average.
     :param zero_policy: centre the first generation on a network whose outputs are zero, not on a random one.
     :param alive_bonus_offset: added to each step's reward when ranking, to cancel a bonus for staying alive. None
-        cancels `alive_bonus_share` of what the first generation earned in a step, and fades as the extra spread does.
+        cancels `alive_bonus_share` of what the first generation's best tenth earned in a step, and fades as the extra
+        spread does.
     :param policy_kwargs: the policy's arguments.
     :param stats_window_size: how many episodes the logged averages cover.
     :param tensorboard_log: a folder for TensorBoard's logs.
@@ -75,7 +76,7 @@ class CEM(ArenaAlgorithm):
         "alive_bonus_offset": 0.0,
         "initial_horizon": None,
     }
-    state_names = ("std", "mean_offset", "horizon_gain", "alive_bonus", "luck", "generation", "in_play")
+    state_names = ("std", "mean_offset", "horizon_gain", "alive_bonus", "first_score", "luck", "generation", "in_play")
     policy: MlpPolicy
     _check_spaces = staticmethod(check_spaces)
     _upgrade_format_1 = staticmethod(upgrade_format_1)
@@ -199,6 +200,10 @@ class CEM(ArenaAlgorithm):
         rewards, steps, n_episodes, n_cuts = generation.tally
         scores, lengths = rewards / n_episodes, steps / n_episodes
         fading = self.noise_multiplier**self._n_updates
+        if self._n_updates == 0:
+            # Standing still is a trap if it pays as well as random play can, so ranking counts only what is beyond.
+            self.alive_bonus, self.first_score = max(float(np.quantile(scores / lengths, 0.9)), 0), float(scores.mean())
+
         objectives = self._objectives(scores, lengths, fading, generation.mirrored)
         shares = parent_shares(objectives, self.n_top or len(scores) // 2, self.weighted_parents)
         extra_std = self._spreads()[1] * fading
@@ -210,6 +215,9 @@ class CEM(ArenaAlgorithm):
         self.mean_offset = (1 - 1 / n_averaged) * (mean - self.policy.parameters_to_vector())
         self.policy.load_from_vector(mean - self.mean_offset)
 
+        # Parents that do worse than random play were chosen for dying early, so too much was cancelled.
+        if shares @ scores < self.first_score:
+            self.alive_bonus *= 0.7
         # What cannot be told apart within the horizon needs a longer one.
         is_best = (scores == scores.max()) & (n_cuts > 0)
         self.horizon_gain += generation.horizon if is_best.sum() > 1 else self.horizon_growth
@@ -229,13 +237,10 @@ class CEM(ArenaAlgorithm):
 
     def _objectives(self, scores: np.ndarray, lengths: np.ndarray, fading: float, mirrored: bool) -> np.ndarray:
         """What candidates are ranked by: their scores, less the part that they did not earn."""
-        if self._n_updates == 0:
-            # What random candidates get in a step is paid for being alive, and makes standing still a trap.
-            self.alive_bonus = max(float(np.median(scores / lengths)), 0.0)
         offset = self.alive_bonus_offset
-        objectives = scores + lengths * (
-            -self.alive_bonus_share * self.alive_bonus * fading if offset is None else offset
-        )
+        if offset is None:
+            offset = -self.alive_bonus_share * self.alive_bonus * fading
+        objectives = scores + offset * lengths
         if not mirrored:
             return objectives
         # A candidate's twin had the same start, so the twin's score tells how lucky that start was.
@@ -302,7 +307,7 @@ class CEM(ArenaAlgorithm):
         self.std = self._spreads()[0] * self._scales
         #: The distribution's mean less the policy's weights. Kept so, the search goes on from weights that a user sets.
         self.mean_offset = np.zeros_like(self.std)
-        self.horizon_gain, self.alive_bonus, self.luck = 0, 0.0, 0.0
+        self.horizon_gain, self.alive_bonus, self.first_score, self.luck = 0, 0.0, 0.0, 0.0
         self.generation: Generation | None = None
         self.in_play: InPlay | None = None
 

@@ -1,7 +1,6 @@
 """Playing rounds in other processes, each on a copy of the env, and counting their steps as if they were made here."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -11,12 +10,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_arena.cem.generation import Generation, Round
 from sb3_arena.cem.play import Player, Step
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.common.algorithm import global_generators_kept
+from sb3_arena.common.vec_wrapper import copyable
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.envs.make import find_spec, make_vec_env
 
@@ -123,23 +123,11 @@ def _registered_env(spec: gym.envs.registration.EnvSpec, env_id: str, env_kwargs
 
 
 def copier(env: VecEnv) -> EnvMaker:
-    """A function that makes a copy of `env`. SB3's wrappers cannot be pickled, so each goes as class and attributes."""
-    layers = []
-    while isinstance(env, VecEnvWrapper):
-        layers.append((type(env), {**env.__getstate__(), "venv": None, "class_attributes": None}))  # type: ignore[dict-item]
-        env = env.venv
+    """A function that makes a copy of `env` in another process."""
     try:
-        return partial(_unpickled, cloudpickle.dumps((env, layers)))
+        return partial(cloudpickle.loads, cloudpickle.dumps(copyable(env)))
     except Exception as error:  # An object may refuse pickling with any exception.
         raise ValueError(
             f"This env cannot be copied to workers ({error}). Pass its id, or an env that holds no open file, "
             "connection or process."
         ) from error
-
-
-def _unpickled(pickled: bytes) -> VecEnv:
-    env, layers = cloudpickle.loads(pickled)
-    for kind, attributes in reversed(layers):
-        env, inner = kind.__new__(kind), env
-        vars(env).update(attributes, venv=inner, class_attributes=dict(inspect.getmembers(kind)))
-    return env
