@@ -294,6 +294,15 @@ def test_stock_callbacks_normalisation_and_evaluation(case, tmp_path):
     assert max(lengths) <= 70
 
 
+def test_sb3s_own_normalised_envs_are_kept_in_step_for_evaluation(case):
+    def normalised():
+        return VecNormalize(DummyVecEnv([lambda: gym.make(case.env_id, max_episode_steps=20)]), norm_obs=False)
+
+    evaluation = EvalCallback(normalised(), n_eval_episodes=1, eval_freq=40, verbose=0, warn=False)
+    case.model(normalised()).learn(40, evaluation)
+    assert evaluation.eval_env.ret_rms.count > 40
+
+
 def test_logs_reach_tensorboard_and_a_logger_of_the_users(case, tmp_path):
     model = case.model(tensorboard_log=str(tmp_path)).learn(STEPS, log_interval=1)
     model.logger.close()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -64,6 +65,14 @@ def test_training_obeys_the_mask(algorithm, source, action_space, tmp_path):
 
 
 @both
+@pytest.mark.parametrize("source", ["method", "info"])
+def test_sb3s_evaluation_callback_obeys_the_mask(algorithm, source):
+    evaluation = EvalCallback(make_vec_env(lambda: Doors(source), 2), n_eval_episodes=10, eval_freq=50, verbose=0)
+    algorithm("MlpPolicy", Doors(source), seed=0).learn(100, [evaluation]).learn(100, evaluation)
+    assert evaluation.last_mean_reward > 0
+
+
+@both
 def test_a_mask_in_the_observation_survives_normalising_and_stacking(algorithm):
     env = VecFrameStack(VecNormalize(make_vec_env(lambda: Doors("key"), 2, seed=0)), 2)
     model = algorithm("MultiInputPolicy", env, seed=0).learn(200)
@@ -92,4 +101,5 @@ def test_reinforce_learns_the_mask_for_evaluations_that_pass_none():
     env = make_vec_env(lambda: Doors("info"), seed=0)
     model = REINFORCE("MlpPolicy", env, seed=0).learn(1000)
     # The env asserts that no shut door is tried. The best open door pays 5/3 on average.
-    assert evaluate_policy(model, env, 50)[0] > 6
+    with pytest.warns(UserWarning, match="trained with action masks"):
+        assert evaluate_policy(model, env, 50)[0] > 6

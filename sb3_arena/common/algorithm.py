@@ -25,11 +25,12 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_arena.common.archive import Source, read_archive, write_archive, zip_path
 from sb3_arena.common.checks import check_choice, check_count, check_finite, check_number, limited_weights
+from sb3_arena.common.masks import MASK_KEY, MaskKeeper, MaskReader, keep_masks_for_evaluations
 from sb3_arena.common.migration import upgrade_format_1
 from sb3_arena.common.position import Position
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.signatures import default_arguments
-from sb3_arena.common.vec_wrapper import copyable
+from sb3_arena.common.vec_wrapper import TransparentWrapper, copyable
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 
 _NOT_SETTINGS = {"self", "policy", "env", "device", "_init_setup_model"}
@@ -46,6 +47,7 @@ _PROGRESS = (
     "_last_obs",
     "_last_original_obs",
     "_last_masks",
+    "expects_masks",
 )
 
 
@@ -98,6 +100,10 @@ class ArenaAlgorithm(BaseAlgorithm):
         self.policy_defaults = dict(default_arguments(self.policy_class))
         self.rng = np.random.default_rng()
         self._last_masks: np.ndarray | None = None
+        #: Whether it was trained with masks that are not part of the observation.
+        self.expects_masks = False
+        self._mask_keepers: list[MaskKeeper] = []
+        self._has_warned = False
         self._position: Position | None = None
         #: Those of the wrapper that standardised the observations in training, as of the last `save` or `load`.
         self.wrapper_statistics: WrapperStatistics | None = None
@@ -114,7 +120,7 @@ class ArenaAlgorithm(BaseAlgorithm):
         if self.env and self._position and self._position.has_moved(self.env):
             state["_last_obs"] = None
         env, has_position = self.env and copyable(self.env), self._position is not None
-        return {**state, "env": env, "_custom_logger": False, "_position": has_position}
+        return {**state, "env": env, "_custom_logger": False, "_mask_keepers": [], "_position": has_position}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -183,9 +189,22 @@ class ArenaAlgorithm(BaseAlgorithm):
         **options: Any,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's. With discrete actions it also takes `action_masks`, which are true where a choice is allowed."""
+        if self.expects_masks and options.get("action_masks") is None:
+            options["action_masks"] = self._kept_masks(observation)
         if self.takes_raw_observations and self.wrapper_statistics:
             observation = self.wrapper_statistics.standardize(observation, self.observation_space)
         return self.policy.predict(observation, state, episode_start, deterministic, **options)
+
+    def _kept_masks(self, observation: Any) -> np.ndarray | None:
+        for keeper in self._mask_keepers:
+            if keeper.observations is observation:
+                return keeper.masks
+        warnings.warn(
+            "This model was trained with action masks and predict() got none, so it may pick a forbidden action. "
+            "Pass action_masks=, or score it with sb3_arena.zoo.evaluate, which reads them from the env.",
+            stacklevel=3,
+        )
+        return None
 
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         check_choice("policy", policy_name, self.policy_aliases)
@@ -250,13 +269,19 @@ class ArenaAlgorithm(BaseAlgorithm):
             if not had_own_logger:
                 self.set_logger(configure_logger(self.verbose, self.tensorboard_log, tb_log_name))
         try:
-            total_and_callback = super()._setup_learn(int(total_timesteps), callback, False, tb_log_name, progress_bar)
+            with warnings.catch_warnings():
+                if isinstance(self.env, TransparentWrapper):  # `EvalCallback` would take our monitor for a mismatch.
+                    warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
+                total, callback = super()._setup_learn(int(total_timesteps), callback, False, tb_log_name, progress_bar)
         finally:
             self._custom_logger = had_own_logger
-        self._position = Position(self.env)  # If this call ends in an exception, the next sees an env that has moved.
         if restarts:
             self._restart_episodes()
-        return total_and_callback
+            in_observation = isinstance(self._last_obs, dict) and MASK_KEY in self._last_obs
+            self.expects_masks = not in_observation and MaskReader(self.env).read(self._last_obs) is not None
+        self._mask_keepers = keep_masks_for_evaluations(callback) if self.expects_masks else []
+        self._position = Position(self.env)  # If this call ends in an exception, the next sees an env that has moved.
+        return total, callback
 
     def _restart_episodes(self) -> None:
         """The env has just been reset, so the episodes that were in play will never end."""
@@ -280,7 +305,8 @@ class ArenaAlgorithm(BaseAlgorithm):
                 self.ep_success_buffer.append(float(info["is_success"]))
 
     def _warn_if_untrained(self, cause: str, remedy: str) -> None:
-        if self.num_timesteps > 0 and self._n_updates == 0:
+        if self.num_timesteps > 0 and self._n_updates == 0 and not self._has_warned:
+            self._has_warned = True
             message = f"{cause} in {self.num_timesteps} steps, so nothing is learned yet. Learn for longer, {remedy}."
             warnings.warn(message, stacklevel=3)
 

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_arena.common.vec_wrapper import TransparentWrapper
 
 MASK_KEY = "action_mask"
 
@@ -73,3 +76,35 @@ class MaskReader:
         self._in_infos = True
         everything = np.ones(self.size, bool)
         return as_masks([info.get(MASK_KEY, everything) for info in infos], self.env.num_envs, self.size)
+
+
+class MaskKeeper(TransparentWrapper):
+    """Keeps the masks of the observations that it last gave, for a caller of `predict` that knows nothing of masks."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(venv)
+        self.reader = MaskReader(venv)
+        self.observations: Any = None
+        self.masks: np.ndarray | None = None
+
+    def reset(self) -> Any:
+        self.observations = self.venv.reset()
+        self.masks = self.reader.read(self.observations)
+        return self.observations
+
+    def step_wait(self) -> Any:
+        self.observations, rewards, dones, infos = self.venv.step_wait()
+        self.masks = self.reader.read(self.observations, infos, dones)
+        return self.observations, rewards, dones, infos
+
+
+def keep_masks_for_evaluations(callback: BaseCallback | None) -> list[MaskKeeper]:
+    """Put a `MaskKeeper` around the env of each of SB3's `EvalCallback`s in a tree of callbacks."""
+    children = getattr(callback, "callbacks", None) or [getattr(callback, "callback", None)]
+    keepers = [keeper for child in children if child is not None for keeper in keep_masks_for_evaluations(child)]
+    # SB3 pairs the wrappers of a normalised env with the training env's, so there is no room for one more.
+    if isinstance(callback, EvalCallback) and unwrap_vec_normalize(callback.eval_env) is None:
+        if not isinstance(callback.eval_env, MaskKeeper):
+            callback.eval_env = MaskKeeper(callback.eval_env)
+        keepers.append(callback.eval_env)
+    return keepers

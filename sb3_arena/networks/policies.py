@@ -16,7 +16,7 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
@@ -47,6 +47,15 @@ class ArenaPolicy(BasePolicy):
         parameters = inspect.signature(type(self)).parameters
         names = "observation_space", "action_space", *parameters, *default_arguments(type(self))
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        shape = self.observation_space.shape
+        if self.features_extractor_class is NatureCNN and not (shape and len(shape) == 3 and min(shape[1:]) >= 36):
+            raise ValueError(
+                f"CnnPolicy needs images of at least 36 by 36, not {self.observation_space}. "
+                "Use MlpPolicy, which flattens them, or a features extractor of your own."
+            )
+        return super().make_features_extractor()
 
     def load_from_vector(self, vector: np.ndarray) -> None:
         """Copy in place. SB3's version would share memory with `vector`."""
