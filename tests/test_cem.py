@@ -13,7 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_arena import CEM, make_vec_env
-from sb3_arena.cem.distribution import draw, parent_shares, refit, twin_correlation
+from sb3_arena.cem.distribution import alive_bonus, correlation, draw, parent_shares, refit, twins
 from sb3_arena.common.normalizer import Normalizer
 from tests.toy_envs import Probe
 
@@ -47,7 +47,13 @@ def test_equal_scores_get_equal_shares():
 
 
 def test_twins_that_score_alike_show_luck():
-    assert [twin_correlation(np.array(scores)) for scores in ([1, 5, 1, 5], [1, 5, 5, 1], [2, 2, 2, 2])] == [1, -1, 0]
+    scores = np.array([[1, 5, 1, 5], [1, 5, 5, 1], [2, 2, 2, 2]])
+    assert [correlation(each, twins(each)) for each in scores] == pytest.approx([1, -1, 0])
+
+
+def test_an_alive_bonus_is_found_only_where_lasting_pays():
+    lengths, wins = np.array([1, 2, 3, 4]), np.array([1, -1, -1, 1])
+    assert [alive_bonus(scores, lengths) for scores in (3 * lengths, -3 * lengths, lengths - 100, wins)] == [3, 0, 0, 0]
 
 
 def test_statistics_gathered_apart_equal_those_gathered_together():
@@ -165,10 +171,8 @@ def test_the_horizon_grows_and_doubles_until_it_reaches_a_late_reward():
     assert [generation.horizon for generation in generations.all] == [10, 20, 40, 80, 83]
 
 
-def test_the_alive_bonus_is_what_the_first_generation_earns_in_a_step():
-    bonuses = [CEM("MlpPolicy", Probe(reward=lambda *_, r=r: r), seed=0).learn(80).alive_bonus for r in (3.0, -3.0)]
-    assert bonuses == [3, 0]
-    model = CEM("MlpPolicy", Probe(), alive_bonus_share=0.5, seed=0).learn(80)
+def test_cancelling_the_alive_bonus_ranks_running_above_standing_until_it_fades():
+    model = CEM("MlpPolicy", "CartPole-v1", alive_bonus_share=0.5, seed=0).learn(2000)
     scores, lengths = np.array([100.0, 70, 10]), np.array([100, 20, 10])  # One stands, one runs and falls, one falls.
     assert model._objectives(scores, lengths, fading=1, mirrored=False).tolist() == [50, 60, 5]
     assert model._objectives(scores, lengths, fading=0, mirrored=False).tolist() == [100, 70, 10]
@@ -243,6 +247,24 @@ def test_the_default_section_changes_no_setting():
 def test_defaults_solve_cart_pole(policy):
     model = CEM(policy, "CartPole-v1", seed=0).learn(50_000)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 20, seed=1), 20)[0] >= 475
+
+
+class Corridor(gym.Env):
+    """Only the far end pays. A policy that never varies its action in a state gets there once in 4,096 tries."""
+
+    observation_space, action_space = spaces.Discrete(7), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place, self.time = self.place + int(action == self.place % 4), self.time + 1
+        return self.place, float(self.place == 6), self.place == 6, self.time == 30, {}
+
+
+def test_sampled_actions_find_a_rare_reward():
+    assert evaluate_policy(CEM("MlpPolicy", Corridor(), seed=0).learn(15_000), make_vec_env(Corridor), 1)[0] == 1
 
 
 def test_learns_a_continuous_action_within_its_bounds():

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_arena.cem.distribution import parent_shares, refit, twin_correlation, twins
+from sb3_arena.cem.distribution import alive_bonus, correlation, parent_shares, refit, twins
 from sb3_arena.cem.generation import Generation, rounded_size
 from sb3_arena.cem.migration import upgrade_format_1
 from sb3_arena.cem.play import InPlay
@@ -201,8 +201,7 @@ class CEM(ArenaAlgorithm):
         scores, lengths = rewards / n_episodes, steps / n_episodes
         fading = self.noise_multiplier**self._n_updates
         if self._n_updates == 0:
-            # Standing still is a trap if it pays as well as random play can, so ranking counts only what is beyond.
-            self.alive_bonus, self.first_score = max(float(np.quantile(scores / lengths, 0.9)), 0), float(scores.mean())
+            self.alive_bonus, self.first_score = alive_bonus(scores, lengths), float(scores.mean())
 
         objectives = self._objectives(scores, lengths, fading, generation.mirrored)
         shares = parent_shares(objectives, self.n_top or len(scores) // 2, self.weighted_parents)
@@ -243,8 +242,8 @@ class CEM(ArenaAlgorithm):
         objectives = scores + offset * lengths
         if not mirrored:
             return objectives
-        # A candidate's twin had the same start, so the twin's score tells how lucky that start was.
-        self.luck += (twin_correlation(objectives) - self.luck) / (self._n_updates + 1)
+        # A candidate's twin had the same start, so as far as twins score alike, its score is luck.
+        self.luck += (correlation(objectives, twins(objectives)) - self.luck) / (self._n_updates + 1)
         return objectives - max(self.luck, 0) * twins(objectives)
 
     def _spreads(self) -> tuple[float, float]:

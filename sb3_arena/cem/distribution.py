@@ -19,10 +19,18 @@ def twins(values: np.ndarray) -> np.ndarray:
     return np.roll(values, len(values) // 2)
 
 
-def twin_correlation(scores: np.ndarray) -> float:
-    """How alike mirror images score. They share only their start, so this is the share of luck in the scores."""
-    gaps = scores - scores.mean()
-    return float(gaps @ twins(gaps) / (gaps @ gaps)) if gaps.any() else 0.0
+def correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Pearson's, or 0 if either is constant."""
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
+
+
+def alive_bonus(scores: np.ndarray, lengths: np.ndarray) -> float:
+    """From the episodes of random candidates: the reward for a step that takes no skill, if merely lasting pays.
+
+    It is what the best tenth earn in a step, and not the average, which their falls drag down.
+    """
+    lasting_pays = correlation(scores, lengths) > 0.5
+    return max(float(np.quantile(scores / lengths, 0.9)), 0.0) if lasting_pays else 0.0
 
 
 def parent_shares(scores: np.ndarray, n_top: int, weighted: bool) -> np.ndarray:

@@ -27,8 +27,8 @@ class MlpPolicy(DensePolicy):
 
     :param later_layer_scale: for the weights of the layers after the first.
     :param bias_scale: for biases. Inputs are centred, so a large bias mostly makes a candidate that ignores them.
-    :param logit_scale: for a layer that gives logits. They must differ by several units before a sampled action says
-        much about the weights behind it.
+    :param logit_scale: for a layer that gives logits. With more, a sampled action says more about the weights behind
+        it, but a candidate seldom stumbles on a rare reward.
     :param offset_scale: the unit of the last biases for Box actions, which may need a steady offset such as a thrust.
     :param log_std_scale: the unit of the log standard deviations of Box actions.
     :param pass_through_gain: with `zero_policy`, the layers after the first start as rotations times this. The first
@@ -45,7 +45,7 @@ class MlpPolicy(DensePolicy):
         log_std_init: float = -1.5,
         later_layer_scale: float = 0.6,
         bias_scale: float = 0.15,
-        logit_scale: float = 24.0,
+        logit_scale: float = 5.0,
         offset_scale: float = 0.15,
         log_std_scale: float = 0.1,
         pass_through_gain: float = 1.0,

@@ -128,6 +128,6 @@ def copier(env: VecEnv) -> EnvMaker:
         return partial(cloudpickle.loads, cloudpickle.dumps(copyable(env)))
     except Exception as error:  # An object may refuse pickling with any exception.
         raise ValueError(
-            f"This env cannot be copied to workers ({error}). Pass its id, or an env that holds no open file, "
-            "connection or process."
+            f"This env cannot be copied to workers ({error}). Pass its id, or an env that holds no connection, "
+            "process or open file. For a Monitor with a filename, use sb3_arena.make_vec_env(..., monitor_dir=)."
         ) from error
