@@ -120,9 +120,14 @@ def test_an_env_that_cannot_be_copied_needs_its_id(monkeypatch):
         make(VecNormalize(make_vec_env(Probe))).learn(60)
 
 
-def test_workers_pay_for_single_envs_that_can_be_copied():
-    envs = Probe, Locked, "CartPole-v1", "FrozenLake-v1"
-    assert [workers_pay(make_vec_env(env)) for env in envs] == [True, False, False, False]
+class DeafToSeeds(Probe):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+def test_workers_pay_for_single_envs_that_can_be_copied_and_seeded():
+    envs = Probe, Locked, DeafToSeeds, "CartPole-v1", "FrozenLake-v1"
+    assert [workers_pay(make_vec_env(env)) for env in envs] == [True, False, False, False, False]
 
 
 def test_workers_end_with_their_model():

@@ -10,6 +10,7 @@ CartPole-v1:
   n_top: 3
   mirrored: false
   initial_horizon: 80
+  policy_kwargs: {logit_scale: 24}
 
 # A tanh network with small biases is nearly an odd function, which cannot swing a pendulum up.
 Pendulum-v1:
@@ -30,7 +31,7 @@ MountainCar-v0:
   n_envs: 32
   pop_size: 64
   initial_std: 2
-  policy_kwargs: {activation_fn: nn.ReLU}
+  policy_kwargs: {activation_fn: nn.ReLU, logit_scale: 24}
 
 MountainCarContinuous-v0:
   n_timesteps: 500000

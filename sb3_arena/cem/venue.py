@@ -2,9 +2,12 @@
 
 import sys
 import weakref
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_wrapper
 
 from sb3_arena.cem.play import InPlay, Player
@@ -12,7 +15,8 @@ from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.cem.process_pool import ProcessPool
 from sb3_arena.cem.ray_workers import RayWorkers
 from sb3_arena.cem.workers import RemotePlayer, Worker, check_shareable, copier, maker
-from sb3_arena.common.features import count_one_hots
+from sb3_arena.common.algorithm import global_generators_kept
+from sb3_arena.common.features import count_one_hots, flatten
 from sb3_arena.common.monitor import VecOuterEnds
 
 
@@ -78,7 +82,15 @@ def workers_pay(env: VecEnv) -> bool:
         return False
     try:
         check_shareable(env)
-        copier(env)
+        make_copy = copier(env)
     except ValueError:
         return False
-    return True
+    # Each worker's copy of an env that keeps a generator of its own would play the same episodes.
+    with closing(make_copy()) as twin, global_generators_kept():
+        return np.array_equal(_seeded_start(twin), _seeded_start(twin))
+
+
+def _seeded_start(env: VecEnv) -> np.ndarray:
+    set_random_seed(0)
+    env.seed(0)
+    return flatten(env.reset(), env.observation_space)
