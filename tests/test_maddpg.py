@@ -56,7 +56,8 @@ class Tug(gym.Env):
 
 def test_a_target_trusts_the_lower_critic_and_nothing_after_a_termination():
     rewards, next_q_values = np.array([[1, 2], [3, 4]]), np.array([[[10, 40], [5, 5]], [[20, 30], [6, 6]]])
-    assert losses.td_targets(rewards, np.array([0.5, 0]), next_q_values).tolist() == [[6, 17], [3, 4]]
+    assert losses.td_targets(rewards, np.array([0.5, 0]), next_q_values, 1).tolist() == [[6, 17], [3, 4]]
+    assert losses.td_targets(rewards, np.array([0.5, 0]), next_q_values, 0.2).tolist() == [[8, 19], [3, 4]]
 
 
 def test_the_losses_by_hand():
@@ -305,6 +306,17 @@ def test_a_model_of_format_1_keeps_its_networks_settings_and_optimiser():
     states = [model.critic_optimizer.state[each] for each in model.policy.critic.parameters()]
     assert th.equal(as_then(state["exp_avg_sq"] for state in states), then["critic_optimizer"]["mean_square"])
     assert states[0]["step"] == model._n_updates
+
+
+class OwnLayers(MlpPolicy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs, net_arch=[16, 16])
+
+
+def test_a_model_of_format_1_opens_with_a_subclass_that_chooses_its_layers():
+    path = Path(__file__).parent / "format_1" / "maddpg.zip"
+    model = MADDPG.load(path, custom_objects={"policy_class": OwnLayers, "policy_kwargs": {}})
+    np.testing.assert_array_equal(model.policy.parameters_to_vector(), MADDPG.load(path).policy.parameters_to_vector())
 
 
 @pytest.mark.parametrize("shared_actor", [False, True])

@@ -25,6 +25,7 @@ sb3_arena/Tennis-v0: &tennis
   n_timesteps: 100000
   n_envs: 4
   batch_size: 96
+  pessimism: 1
   updates_per_step: 0.1
   opening_updates: 10
   opening_share: 0.4

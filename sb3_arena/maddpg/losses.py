@@ -7,14 +7,16 @@ import numpy as np
 import torch as th
 
 
-def td_targets(rewards: np.ndarray, discounts: np.ndarray, next_q_values: np.ndarray) -> np.ndarray:
-    """y = r + gamma^k min_c Q'_c(x', a'). The lowest estimate offsets the actors' taste for overestimates.
+def td_targets(rewards: np.ndarray, discounts: np.ndarray, next_q_values: np.ndarray, pessimism: float) -> np.ndarray:
+    """y = r + gamma^k Q'(x', a'), where Q' lies between the mean and the lowest of the critics' estimates.
 
     :param rewards: (n, values), the discounted sums of k rewards.
     :param discounts: (n,), gamma^k, or 0 after a termination.
     :param next_q_values: the target critics', for the target actors' actions.
+    :param pessimism: 1 takes the lowest. That offsets overestimates, but also steers away from what is little tried.
     """
-    return rewards + discounts[:, None] * next_q_values.min(0)
+    mean, lowest = next_q_values.sum(0) / len(next_q_values), next_q_values.min(0)
+    return rewards + discounts[:, None] * (mean + pessimism * (lowest - mean))
 
 
 def critic_loss(q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:

@@ -81,6 +81,7 @@ class MADDPG(ArenaAlgorithm):
         tenth of all so far if that is fewer. That is far steadier than the latest weights, which None plays.
     :param decay_after: after this many updates, a learning rate that is a number falls as one over the square root of
         their count, which lets the networks settle however long the run is. None keeps it fixed.
+    :param pessimism: how far a target goes from the mean of the critics' values to the lowest. TD3 goes all the way.
     """
 
     kind = "MADDPG"
@@ -132,6 +133,7 @@ class MADDPG(ArenaAlgorithm):
         target_noise_clip: float = 0.5,
         averaging_updates: int | None = 500,
         decay_after: int | None = 5000,
+        pessimism: float = 0.5,
         _init_setup_model: bool = True,
     ) -> None:
         super().__init__(
@@ -174,6 +176,7 @@ class MADDPG(ArenaAlgorithm):
         self.target_noise_clip = target_noise_clip
         self.averaging_updates = averaging_updates
         self.decay_after = decay_after
+        self.pessimism = pessimism
         self.replay_buffer: JointReplay | None = None
         #: What "auto" means for the networks. The first env decides, and a saved model remembers.
         self.automatic = {"shared_actor": False, "team_reward": False}
@@ -270,9 +273,9 @@ class MADDPG(ArenaAlgorithm):
                 # Targets need no gradient, so they are worked out in numpy, which is quicker.
                 next_actions = policy.actions.squash(in_numpy(policy.actor_target)(batch.next_observations), np)
                 next_q_values = in_numpy(policy.critic_target)(batch.next_observations, self._smoothed(next_actions))
-                targets = self._tensor(losses.td_targets(batch.rewards, batch.discounts, next_q_values))
+                targets = losses.td_targets(batch.rewards, batch.discounts, next_q_values, self.pessimism)
 
-                critic_loss = losses.critic_loss(policy.critic(observations, actions), targets)
+                critic_loss = losses.critic_loss(policy.critic(observations, actions), self._tensor(targets))
                 self._descend("critic", critic_loss, self.critic_optimizer)
                 weights["critic_target"].follow(weights["critic"], self.tau)
 

@@ -1,13 +1,13 @@
 """Models of format 1, in which each network was one flat vector, with an Adam of its own."""
 
 import math
-from itertools import pairwise
 from typing import Any
 
 import torch as th
+from torch import nn
 
-from sb3_arena.common.multi_agent import joint_shapes
-from sb3_arena.networks.mlp import hidden_sizes
+from sb3_arena.common.checks import limited_weights
+from sb3_arena.common.signatures import default_arguments
 
 #: What was fixed then, or a default that the file does not hold.
 _SETTINGS = {
@@ -25,61 +25,63 @@ _POLICY_DEFAULTS = {
     "unbounded_from": math.inf,
 }
 
-#: The name of each layer, and the shape of its weights: (copies, inputs, outputs).
-Layout = list[tuple[str, tuple[int, int, int]]]
-
 
 def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
     """Turn what a file of format 1 holds into today's form, in place. The model plays and learns as it did."""
     entries.update(_SETTINGS, policy_defaults=dict(_POLICY_DEFAULTS))
-    options = {**_POLICY_DEFAULTS, **entries.get("policy_kwargs", {})}
-    pi, qf = hidden_sizes(options["net_arch"], "pi", "qf", default=(128, 128))
-    if isinstance(options["net_arch"], dict):
-        entries["policy_kwargs"] = {**entries["policy_kwargs"], "net_arch": {"pi": pi, "qf": qf}}
+    if isinstance(net_arch := entries["policy_kwargs"].get("net_arch"), dict):
+        net_arch = {"pi": [128, 128], "qf": [128, 128], **net_arch}
+        entries["policy_kwargs"] = {**entries["policy_kwargs"], "net_arch": net_arch}
+    with th.random.fork_rng(devices=[]), limited_weights():
+        policy = _build_policy(entries)
+    # The actors' loss on a team's one value was divided by the number of agents.
+    is_one_value = policy.critic_kind == "central" and policy.team_reward
+    _upgrade_network("actor", policy.actor, state_dicts, gradient_scale=policy.n_agents if is_one_value else 1)
+    _upgrade_network("critic", policy.critic, state_dicts, gradient_scale=1)
 
-    n_agents, n_observed, n_actions = joint_shapes(entries["observation_space"], entries["action_space"])
+
+def _build_policy(entries: dict[str, Any]) -> Any:
+    """Only the policy's class knows its layers, since a subclass may choose them itself."""
     shared_actor, team_reward = (
         entries["automatic"][name] if entries[name] == "auto" else entries[name]
         for name in ("shared_actor", "team_reward")
     )
-    kind = entries["critic"]
-    n_actors, n_seen = 1 if shared_actor else n_agents, 1 if kind == "local" else n_agents
-    n_critics = {"central": 1, "per_agent": n_agents, "local": n_actors}[kind]
-    n_outputs = n_agents if kind == "central" and not team_reward else 1
-    actor = [
-        (f"mu.{2 * depth}", (n_actors, *sizes)) for depth, sizes in enumerate(pairwise([n_observed, *pi, n_actions]))
-    ]
-    critic = [
-        (f"q.{2 * depth}", (n_critics, n_in + n_seen * n_actions * (depth == options["action_layer"]), n_out))
-        for depth, (n_in, n_out) in enumerate(pairwise([n_seen * n_observed, *qf, n_outputs]))
-    ]
-    # The actors' loss on a team's one value was divided by the number of agents.
-    _upgrade_network("actor", actor, state_dicts, gradient_scale=n_agents if kind == "central" and team_reward else 1)
-    _upgrade_network("critic", critic, state_dicts, gradient_scale=1)
+    arguments = entries["observation_space"], entries["action_space"], shared_actor, entries["critic"], team_reward
+    policy_class, defaults = entries["policy_class"], entries["policy_defaults"]
+    for name in defaults.keys() - default_arguments(policy_class).keys():
+        del defaults[name]
+    while True:
+        try:
+            return policy_class(*arguments, False, **{**defaults, **entries["policy_kwargs"]})
+        except TypeError as error:
+            # As in SB3's guide, a subclass may pass a value of its own beside `**kwargs`.
+            own = [name for name in defaults if f"multiple values for keyword argument '{name}'" in str(error)]
+            if not own:
+                raise
+            del defaults[own[0]]
 
 
-def _upgrade_network(network: str, layout: Layout, state_dicts: dict[str, Any], gradient_scale: int) -> None:
-    policy, adam = state_dicts["policy"], state_dicts[f"{network}_optimizer"]
-    for name in network, f"{network}_target":
-        parameters = _split(policy.pop(f"{name}.weights"), layout)
-        policy.update({f"{name}.{key}": tensor for key, tensor in parameters.items()})
-    means = _split(gradient_scale * adam["mean"], layout).values()
-    squares = _split(gradient_scale**2 * adam["mean_square"], layout).values()
+def _upgrade_network(name: str, network: nn.Module, state_dicts: dict[str, Any], gradient_scale: int) -> None:
+    policy, adam = state_dicts["policy"], state_dicts[f"{name}_optimizer"]
+    for prefix in name, f"{name}_target":
+        parameters = _split(policy.pop(f"{prefix}.weights"), network)
+        policy.update({f"{prefix}.{key}": tensor for key, tensor in parameters.items()})
+    means = _split(gradient_scale * adam["mean"], network).values()
+    squares = _split(gradient_scale**2 * adam["mean_square"], network).values()
     state = {
         number: {"step": adam["_extra_state"], "exp_avg": mean, "exp_avg_sq": square}
         for number, (mean, square) in enumerate(zip(means, squares, strict=True))
     }
-    state_dicts[f"{network}_optimizer"] = {"state": state, "param_groups": [{"params": list(state)}]}
+    state_dicts[f"{name}_optimizer"] = {"state": state, "param_groups": [{"params": list(state)}]}
 
 
-def _split(flat: th.Tensor, layout: Layout) -> dict[str, th.Tensor]:
-    counts = [count for _, (copies, n_in, n_out) in layout for count in (copies * n_in * n_out, copies * n_out)]
+def _split(flat: th.Tensor, network: nn.Module) -> dict[str, th.Tensor]:
+    """The vector held each layer's weights, as (copies, inputs, outputs), and then its biases."""
+    parameters = dict(network.named_parameters())
+    counts = [parameter.numel() for parameter in parameters.values()]
     if sum(counts) != flat.numel():
         raise ValueError("The saved weights do not fit the model's settings. Load it with the networks that it had.")
-    pieces, parameters = iter(flat.split(counts)), {}
-    for name, (copies, n_in, n_out) in layout:
-        weight, bias = next(pieces).view(copies, n_in, n_out).mT, next(pieces).view(copies, n_out)
-        if name.startswith("mu") and copies == 1:  # A single actor has torch's own layers.
-            weight, bias = weight[0], bias[0]
-        parameters[f"{name}.weight"], parameters[f"{name}.bias"] = weight.contiguous(), bias.clone()
-    return parameters
+    return {
+        key: (piece.view(like.mT.shape).mT if key.endswith("weight") else piece.view(like.shape)).contiguous()
+        for (key, like), piece in zip(parameters.items(), flat.split(counts), strict=True)
+    }

@@ -18,7 +18,7 @@ def check_settings(model: Any) -> None:
     for name in "learning_starts", "opening_updates", "opening_steps":
         check_count(name, getattr(model, name), least=0)
     check_number("tau", model.tau, above=0, most=1)
-    for name in "gamma", "opening_share":
+    for name in "gamma", "opening_share", "pessimism":
         check_number(name, getattr(model, name), least=0, most=1)
     check_number("updates_per_step", model.updates_per_step, above=0, most=10_000)
     check_number("saturation_half_life", model.saturation_half_life, above=0)
