@@ -107,13 +107,13 @@ def test_a_change_to_the_env_between_calls_reaches_the_workers():
 
 class Locked(Probe):
     def __init__(self):
-        super().__init__()
+        super().__init__(length=50)
         self.lock = threading.Lock()
 
 
 def test_an_env_that_cannot_be_copied_needs_its_id(monkeypatch):
     monkeypatch.setitem(gym.registry, "Locked-v0", gym.envs.registration.EnvSpec("Locked-v0", Locked))
-    assert make("Locked-v0").learn(60)._n_updates == 2
+    assert make("Locked-v0").learn(300)._n_updates == 1
     with pytest.raises(ValueError, match="Pass its id"):
         make(Locked()).learn(60)
     with pytest.raises(ValueError, match="VecNormalize"):
@@ -126,8 +126,8 @@ class DeafToSeeds(Probe):
 
 
 def test_workers_pay_for_single_envs_that_can_be_copied_and_seeded():
-    envs = Probe, Locked, DeafToSeeds, "CartPole-v1", "FrozenLake-v1"
-    assert [workers_pay(make_vec_env(env)) for env in envs] == [True, False, False, False, False]
+    envs = lambda: Probe(length=50), Probe, Locked, lambda: DeafToSeeds(length=50), "CartPole-v1", "FrozenLake-v1"
+    assert [workers_pay(make_vec_env(env)) for env in envs] == [True] + [False] * 5
 
 
 def test_workers_end_with_their_model():

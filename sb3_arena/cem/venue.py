@@ -6,17 +6,18 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
-from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_wrapper
 
+from sb3_arena.cem.generation import CUTS, Round
 from sb3_arena.cem.play import InPlay, Player
-from sb3_arena.cem.policies import MlpPolicy
+from sb3_arena.cem.policies import LinearPolicy, MlpPolicy
 from sb3_arena.cem.process_pool import ProcessPool
 from sb3_arena.cem.ray_workers import RayWorkers
 from sb3_arena.cem.workers import RemotePlayer, Worker, check_shareable, copier, maker
 from sb3_arena.common.algorithm import global_generators_kept
-from sb3_arena.common.features import count_one_hots, flatten
+from sb3_arena.common.features import count_one_hots
 from sb3_arena.common.monitor import VecOuterEnds
 
 
@@ -76,21 +77,28 @@ class Venue:
 
 
 def workers_pay(env: VecEnv) -> bool:
-    """Whether `env` can be played by local workers, and is of a kind whose steps cost more than sending them does."""
+    """Whether local workers can play `env` faithfully, and its episodes are worth the cost of sending them.
+
+    No clock decides it, so a seed's result does not depend on how busy the machine is.
+    """
     is_plain = isinstance(env.unwrapped, DummyVecEnv) and env.num_envs == 1
     if not is_plain or unwrap_vec_wrapper(env, RayWorkers) or count_one_hots(env.observation_space):
         return False
     try:
         check_shareable(env)
-        make_copy = copier(env)
-    except ValueError:
+        return _passes_trial(Worker(copier(env)))
+    except Exception:  # Training without workers either gets by, or reports the same trouble in its place.
         return False
+
+
+def _passes_trial(worker: Worker) -> bool:
+    """Whether a seed decides an episode, and some random episode lasts ten steps."""
+    with closing(worker), global_generators_kept():
+        policy = LinearPolicy(worker.env.observation_space, worker.env.action_space)
+        blank = np.zeros_like(policy.parameters_to_vector()[None])  # It plays at random.
+        statistics = policy.normalizer and policy.normalizer.statistics
+        pickled = cloudpickle.dumps(policy)
+        trials = [worker.run(pickled, (Round(blank, seed, horizon=10), statistics)) for seed in (0, 0, 1, 2)]
     # Each worker's copy of an env that keeps a generator of its own would play the same episodes.
-    with closing(make_copy()) as twin, global_generators_kept():
-        return np.array_equal(_seeded_start(twin), _seeded_start(twin))
-
-
-def _seeded_start(env: VecEnv) -> np.ndarray:
-    set_random_seed(0)
-    env.seed(0)
-    return flatten(env.reset(), env.observation_space)
+    is_seeded = np.array_equal(trials[0].statistics, trials[1].statistics)  # type: ignore[arg-type]
+    return is_seeded and any(trial.tally[CUTS, 0] for trial in trials)
