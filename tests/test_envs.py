@@ -238,6 +238,21 @@ def test_what_is_no_env_is_refused(env, message):
         CEM("MlpPolicy", env)
 
 
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("reset", np.zeros(2), "must return observation, info"),
+        ("step", (np.zeros(1), 0, False, {}), "must return observation, reward, terminated, truncated, info"),
+        ("step", (np.zeros(3), 0, False, False, {}), "does not fit its observation_space"),
+    ],
+)
+def test_the_mistakes_of_a_first_env_are_named(method, result, message):
+    env = Thrifty()
+    setattr(env, method, lambda *_, **__: result)
+    with pytest.raises(ValueError, match=message):
+        check_counts(resolve_env(env, 1))
+
+
 def test_rendering_is_off_until_asked_for():
     assert make_vec_env("FrozenLake-v1").render_mode is resolve_env("FrozenLake-v1", 1).render_mode is None
     assert can_draw("FrozenLake-v1") and can_draw("sb3_arena/Tennis-v0") and not can_draw("unity:")

@@ -341,7 +341,7 @@ def test_written_values_read_back_the_same(tmp_path):
 def test_every_shipped_section_is_valid():
     for path in config_file("cem").parent.glob("*.yml"):
         for section in read_yaml(path):
-            stand_ins = {"default": "FrozenLake-v1", "unity": "unity:Game", "pettingzoo": "pettingzoo:game"}
+            stand_ins = {"default": "FrozenLake8x8-v1", "unity": "unity:Game", "pettingzoo": "pettingzoo:game"}
             if ":" in section or "-v" in section or section in stand_ins:
                 config = load_config(path.stem.split("_")[0], stand_ins.get(section, section), path.stem)
                 assert config.source.endswith(f"{path.name} [{section}]")

@@ -5,6 +5,7 @@ import reprlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from difflib import get_close_matches
 from itertools import pairwise
 from numbers import Integral, Real
@@ -25,7 +26,7 @@ SIZE_LIMITS = {
         256: ("n_workers", "n_processes", "n_players"),
         1_000: ("frame_stack", "n_stack", "stack_size"),
         16_384: ("n_envs", "n_eval_envs"),
-        100_000: ("pop_size", "n_top", "n_delta", "n_quantiles"),
+        100_000: ("pop_size", "n_top", "n_delta", "n_quantiles", "gradient_steps"),
         1_000_000: ("n_episodes", "n_eval_episodes", "stats_window_size"),
         10_000_000: ("batch_size", "n_steps"),
         1_000_000_000: ("buffer_size",),
@@ -34,15 +35,16 @@ SIZE_LIMITS = {
 }
 
 
-def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError:
-    """Build the error for a name that is not among the valid ones, pointing to the nearest."""
+def unknown_name(kind: str, name: object, valid: Iterable[object], remedy: str = "") -> ValueError:
+    """Build the error for a name that is not valid. It gives the nearest, or else the remedy, or else the choices."""
     names = {str(option).lower(): str(option) for option in valid}
     name = name[:200] if isinstance(name, str) else name
     nearest = get_close_matches(str(name).lower(), names, n=1)
     if nearest:
         return ValueError(f"Unknown {kind} {name!r}. Did you mean {names[nearest[0]]!r}?")
     options = sorted(names.values())
-    return ValueError(f"Unknown {kind} {name!r}. Choose from: {', '.join(options[:30])}{', ...' * (len(options) > 30)}")
+    remedy = remedy or f"Choose from: {', '.join(options[:30])}{', ...' * (len(options) > 30)}"
+    return ValueError(f"Unknown {kind} {name!r}. {remedy}")
 
 
 def check_choice(name: str, value: object, valid: Iterable[object]) -> None:
@@ -57,14 +59,19 @@ def check_count(name: str, value: Any, least: int = 1, most: int | None = None) 
         raise ValueError(f"{name} must be a whole number of at least {least}, not {reprlib.repr(value)}.")
     most = SIZE_LIMITS.get(name) if most is None else most
     if most is not None and int(value) > most:
-        raise ValueError(f"{name} is {reprlib.repr(int(value))}, and the limit is {most:,}. Lower it.")
+        raise _over_limit(name, int(value), most)
+
+
+def _over_limit(name: str, value: float, most: int) -> ValueError:
+    shown = f"{value:,.0f}" if value < 1e15 else f"{Decimal(value):.0e}"  # A float cannot hold every whole number.
+    return ValueError(f"{name} is {shown}, and the limit is {most:,}. Lower it.")
 
 
 def check_sizes(settings: Mapping[Any, Any]) -> None:
     """Hold each setting that `SIZE_LIMITS` names to its limit, whether or not anything else checks it."""
     for name, value in settings.items():
-        if name in SIZE_LIMITS and isinstance(value, int) and value > SIZE_LIMITS[name]:
-            check_count(name, value)
+        if name in SIZE_LIMITS and isinstance(value, int | float) and value > SIZE_LIMITS[name]:
+            raise _over_limit(name, value, SIZE_LIMITS[name])
 
 
 def check_array_size(what: str, *shape: int) -> None:

@@ -54,7 +54,7 @@ def old_gym_spec(name: str) -> EnvSpec | None:
     registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
     if name not in getattr(registry, "env_specs", registry):  # Gym 0.21 keeps them a level deeper.
         return None
-    return EnvSpec(name, partial(_make_with_old_gym, name), disable_env_checker=True)  # type: ignore[arg-type]
+    return EnvSpec(name, partial(_make_with_old_gym, name), disable_env_checker=True)
 
 
 def _make_with_old_gym(name: str, /, **kwargs: Any) -> gym.Env:

@@ -50,7 +50,8 @@ def find_spec(env_id: str) -> EnvSpec:
     versions = [spec for spec in gym.registry.values() if spec.id == f"{name}-v{spec.version}"]
     if spec := max(versions, key=lambda spec: spec.version or 0, default=None) or old_gym_spec(name):
         return spec
-    raise unknown_name("env", name, gym.registry)
+    remedy = "For an env of your own, call gymnasium.register in a module, and give its id as module:Name-v0."
+    raise unknown_name("env", name, gym.registry, remedy)
 
 
 def can_draw(env_id: str) -> bool:

@@ -46,15 +46,23 @@ def plain_reward(reward: Any) -> float:
     return float(reward) if is_number else plain_rewards(reward, 1).item()
 
 
+def _returned(result: Any, method: str, *names: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise ValueError(f"An env's {method}() must return {', '.join(names)}. This one gave {reprlib.repr(result)}.")
+    return result
+
+
 class PlainSteps(gym.Wrapper):
     """Goes under any monitor or wrapper of ours, since those keep observations, add up rewards and write in infos."""
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**kwargs)
+        observation, info = _returned(self.env.reset(**kwargs), "reset", "observation", "info")
         return copied(observation), copied(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        if type(result := self.env.step(action)) is not tuple or len(result) != 5:  # The quick test first.
+            _returned(result, "step", "observation", "reward", "terminated", "truncated", "info")
+        observation, reward, terminated, truncated, info = result
         return copied(observation), plain_reward(reward), terminated, truncated, copied(info)
 
 

@@ -32,6 +32,15 @@ class SequentialVecEnv(DummyVecEnv):
             self._save_obs(i, observation)
         return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), self.buf_infos.copy()
 
+    def _save_obs(self, env_idx: int, obs: Any) -> None:
+        try:
+            super()._save_obs(env_idx, obs)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"The env's observation does not fit its observation_space, {self.observation_space} ({error!r}). "
+                "Change one of them."
+            ) from error
+
     def _obs_from_buf(self) -> Any:
         if None in self.buf_obs:
             return self.buf_obs[None].copy()  # type: ignore[index]

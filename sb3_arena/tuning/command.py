@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from sb3_arena.tuning.options import OBJECTIVES, PRUNERS, SAMPLERS
+from sb3_arena.zoo.commands import read_config_flags
 
 
 def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int]) -> None:
@@ -41,14 +42,11 @@ def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_arena.tuning.study import open_study
-    from sb3_arena.zoo.configs.expressions import parse_pairs
-
     settings = {key: value for key, value in vars(args).items() if key not in ("command", "run_command", "traceback")}
+    settings.update(read_config_flags(args))
+    from sb3_arena.tuning.study import open_study
+
     algo, env_id, trial_id = (settings.pop(key, None) for key in ("algo", "env", "trial_id"))
-    if not algo or not env_id:
-        raise ValueError("Say what to tune, as in: --algo cem --env CartPole-v1")
-    settings.update({key: parse_pairs(settings.get(key)) for key in ("hyperparams", "env_kwargs")})
     try:
         with open_study(algo, env_id, trial_id is not None, **settings) as study:
             if trial_id is None:

@@ -19,21 +19,31 @@ EXPORT_FILES = {"onnx": "policy.onnx", "pth": "checkpoint_actor.pth"}
 _CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_timesteps")
 
 
-def config_from(args: Namespace) -> "Config":
-    """The checked config that ``cli.add_config_flags`` describes."""
+def read_config_flags(args: Namespace) -> dict[str, Any]:
+    """Those of ``cli.add_config_flags``, parsed, and checked as far as they can be without the seconds torch takes."""
     from sb3_arena.zoo.configs.algorithms import check_algorithm
-    from sb3_arena.zoo.configs.classes import import_packages
     from sb3_arena.zoo.configs.expressions import parse_pairs
+    from sb3_arena.zoo.configs.yaml_file import read_yaml
 
-    algo, env_id, conf_file, hyperparams, env_kwargs, n_timesteps = (getattr(args, key, None) for key in _CONFIG_FLAGS)
-    if not algo or not env_id:
-        raise ValueError("Say what to train, as in: --algo cem --env CartPole-v1")
-    check_algorithm(algo)
-    changes, env_changes = parse_pairs(hyperparams), parse_pairs(env_kwargs)
+    flags: dict[str, Any] = {key: getattr(args, key, None) for key in _CONFIG_FLAGS}
+    if not flags["algo"] or not flags["env"]:
+        raise ValueError(f"Say what to {args.command}, as in: --algo cem --env CartPole-v1")
+    check_algorithm(flags["algo"])
+    flags.update({key: parse_pairs(flags[key]) for key in ("hyperparams", "env_kwargs")})
+    path = Path(flags["conf_file"] or "")
+    sections = read_yaml(path) if path.suffix in (".yml", ".yaml") and path.is_file() else {}
+    section = sections.get(flags["env"], sections.get("default", sections))
+    check_sizes((section if isinstance(section, dict) else {}) | flags["hyperparams"])
+    return flags
+
+
+def config_from(args: Namespace) -> "Config":
+    """The checked config that the flags describe."""
+    from sb3_arena.zoo.configs.classes import import_packages
+
+    algo, env_id, conf_file, changes, env_changes, n_timesteps = read_config_flags(args).values()
     if n_timesteps not in (None, -1):
         changes["n_timesteps"] = n_timesteps
-    # Before the imports, which take seconds. A size typed as 1e9 is still a float here.
-    check_sizes({key: int(x) if isinstance(x, float) and x.is_integer() else x for key, x in changes.items()})
     import_packages(getattr(args, "gym_packages", None) or [])
     return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
 
