@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,6 +18,7 @@ from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.zoo import Config, Experiment, load_agent, resume, train
 from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.runs.evaluation import evaluate
 from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
 from tests.zoo_helpers import Counter, weights
 
@@ -100,6 +102,8 @@ def test_frequencies_are_in_timesteps(cli, n_envs):
         (f"{CEM_RUN} --n-eval-envs 1e30", "the limit is"),
         (f"{CEM_RUN} --num-threads 1e9", "the limit is"),
         (f"{CEM_RUN} --vec-env subprok", "Did you mean 'subproc'?"),
+        ("train --algo reinforce --env CartPole-v1 -params gradient_steps:1e12", "the limit is"),
+        ("train --algo cem --env my_file.py", "module:Name-v0"),
         ("train --resume missing", "no run folder missing"),
         ("evaluate", "no runs in logs"),
     ],
@@ -182,7 +186,7 @@ def test_training_stops_at_the_target_score(cli):
 
 
 def test_a_run_from_a_model_records_what_the_model_keeps(cli):
-    cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 n_eval_episodes:2 policy_kwargs.net_arch:[5]")
+    cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 n_eval_episodes:2 policy_kwargs:dict(net_arch=[5])")
     cli(f"{CEM_RUN} -n 1000 --eval-freq -1 -params n_envs:2 initial_std:3 -i {RUN}")
     assert "keeps its policy" in cli(f"{CEM_RUN} -params policy_kwargs.net_arch:[8] -i {RUN}", 1).err
     run = find_run("logs").path
@@ -237,16 +241,39 @@ def test_nan_from_the_env_stops_training_and_saves_no_model(algo):
     assert not list(Path().rglob("*.zip"))
 
 
+def test_enjoy_stops_after_an_episode_of_one_step(cli):
+    cli("train --algo reinforce --env Counter-v0 --env-kwargs length:1 -n 5 --verbose 0 --eval-freq -1")
+    assert cli("enjoy --no-render").out == "Episode 1: score 1.00 in 1 steps\n"
+
+
+def test_episodes_that_never_end_are_evaluated_once(cli, monkeypatch):
+    monkeypatch.setattr("sb3_arena.zoo.runs.experiment.evaluate", partial(evaluate, max_episode_steps=50))
+    assert (
+        "Score: 50.00 over 1 episode (1 cut"
+        in cli("train --algo reinforce --env Counter-v0 --env-kwargs length:0 -n 5").out
+    )
+    assert "-y eval" in cli("plot -o curves.png", 1).err
+
+
 def test_ars_stops_when_a_callback_says_so():
     pytest.importorskip("sb3_contrib")
     with Experiment(Config("ars", "CartPole-v1")) as experiment:
         assert experiment.learn(StopAt(25)).num_timesteps == 25
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "sb3_arena", "train", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--conf-file" in result.stdout
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        ("train --help", "--conf-file"),
+        (f"{CEM_RUN} -conf huge.yml", "n_envs is 1e+30, and the limit"),
+        ("tune --algo cem --env CartPole-v1 -params n_envs:20000", "n_envs is 20,000, and the limit"),
+    ],
+)
+def test_help_and_absurd_sizes_wait_for_nothing_heavy(words, answer):
+    Path("huge.yml").write_text("default: {n_envs: 1e30}")
+    command = [sys.executable, "-X", "importtime", "-m", "sb3_arena", *words.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert answer in result.stdout + result.stderr
     assert not {"torch", "numba", "optuna"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
 
 
@@ -366,19 +393,21 @@ def test_normalised_integers_are_not_rounded(monkeypatch, algo):
         ("Counter-v0", {}, 2),
         ("Counter-v0", {"n_workers": 1}, 1),
         ("Counter-v0", {"normalize": True}, 1),
+        ("Counter-v0", {"env_kwargs": {"length": 2}}, 1),
         ("Counter-v0", {"callback": {f"{__name__}.StopAt": {"step": 999}}}, 1),
         ("CartPole-v1", {}, 1),
     ],
 )
 def test_cem_gets_every_core_where_that_pays(monkeypatch, env_id, values, n_workers):
     monkeypatch.setattr("sb3_arena.zoo.runs.training.usable_cores", lambda: 2)
-    result = train(Config("cem", env_id, {"n_timesteps": 50, **values}), eval_episodes=1, verbose=0)
+    values = {"n_timesteps": 50, "env_kwargs": {"length": 20} if env_id == "Counter-v0" else {}, **values}
+    result = train(Config("cem", env_id, values), eval_episodes=1, verbose=0)
     assert result.model.n_workers == load_agent(result.folder).config.values.get("n_workers", 1) == n_workers
     if n_workers > 1:
         assert resume(result.folder, 100).model.n_workers == 2
-        assert read_episodes(result.folder)["steps"].tolist() == list(range(5, 101, 5))
+        assert read_episodes(result.folder)["steps"].tolist() == list(range(20, 101, 20))
         assert CEM.load(result.folder / "Counter-v0.zip").n_workers == 1
-        watched = Config("cem", env_id, {"n_timesteps": 10, "callback": {f"{__name__}.StopAt": {"step": 999}}})
+        watched = Config("cem", env_id, {**values, "callback": {f"{__name__}.StopAt": {"step": 999}}})
         assert train(watched, trained_agent=result.folder, eval_episodes=1, verbose=0).model.n_workers == 1
 
 

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from inspect import signature
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -140,7 +139,6 @@ def _replay(objective: Objective, config: Config, path: Path, runs: list[Run], p
     """The `train` command that repeats the first run with a score."""
     scoring = objective.scoring
     # Left to itself, `train` may start workers, which a trial does not.
-    may_start_workers = "n_workers" in signature(config.algorithm).parameters and "n_workers" not in config.values
     run = next((run for run in runs if run["score"] is not None), None)
     flags = {
         "--algo": config.algo,
@@ -148,7 +146,6 @@ def _replay(objective: Objective, config: Config, path: Path, runs: list[Run], p
         "-conf": path,
         "--seed": run["seed"] if run else objective.seeds[0],
         "--num-threads": 1,
-        "-params": "n_workers:1" if may_start_workers else None,
         "--eval-episodes": scoring.eval_episodes,
         "--target-score": scoring.target_score,
         "--eval-freq": None if scoring.target_score is None else scoring.eval_freq(config),

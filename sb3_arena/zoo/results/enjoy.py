@@ -83,9 +83,10 @@ def _steps(steps: Iterator[None], env: VecEnv, n_episodes: int | None, n_timeste
         if info := dict(monitor.ended).get(0):
             n_finished += 1
             print(f"Episode {n_finished}: score {info['episode']['r']:.2f} in {info['episode']['l']} steps", flush=True)
-        if n_finished == n_episodes and step > 0:  # The picture would be of the next episode.
+        if n_finished != n_episodes or step == 0:  # The last picture is of the next episode, but a file needs one.
+            yield
+        if n_finished == n_episodes:
             return
-        yield
 
 
 def _size(frame: np.ndarray, scale: float) -> tuple[int, int]:

@@ -35,7 +35,9 @@ def plot(
     check_count("--window", 1 if window is None else window)
     curves = {run: curve for run in runs if (curve := read_curve(run, x_axis, y_axis, window)) is not None}
     if not curves:
-        raise ValueError(f"None of these runs has finished an {'evaluation' if y_axis == 'eval' else 'episode'} yet.")
+        if y_axis == "eval":
+            raise ValueError("None of these runs has finished an evaluation yet.")
+        raise ValueError("None of these runs has finished an episode yet. If episodes never end, plot with -y eval.")
     envs = list(dict.fromkeys(run.name for run in curves))
     n_columns = min(len(envs), 2)
     n_rows = math.ceil(len(envs) / n_columns)

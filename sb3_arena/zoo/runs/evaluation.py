@@ -123,6 +123,7 @@ def evaluate(
     deterministic: bool = True,
     seed: int | None = 0,
     max_episode_steps: int = MAX_EPISODE_STEPS,
+    stop_if_endless: bool = False,
 ) -> Evaluation:
     """Score a model. Each env owes a fixed share of the episodes, as the first to finish would be the short ones.
 
@@ -132,6 +133,7 @@ def evaluate(
     :param deterministic: False samples the actions.
     :param seed: picks the episodes and the sampled actions.
     :param max_episode_steps: a longer episode is cut, and counts with its score so far.
+    :param stop_if_endless: play no more if the first episode of each env is cut.
     """
     check_count("The number of episodes", n_episodes, most=MAX_EPISODES)
     check_count("max_episode_steps", max_episode_steps)
@@ -145,6 +147,8 @@ def evaluate(
     with seeded_play(model, env, seed):
         while owed.any():
             episodes += _play_round(play(model, env, deterministic), monitor, owed, max_episode_steps)
+            if stop_if_endless and all(episode.is_cut for episode in episodes):
+                break
     return _evaluation_of(episodes)
 
 
@@ -188,7 +192,7 @@ def evaluate_until_precise(
     :param play_episodes: given a number of episodes and a seed, plays them.
     """
     evaluation = play_episodes(batch, seed)
-    while True:
+    while evaluation.n_cut < len(evaluation.scores):  # Episodes that never end are too dear to play more of.
         count, tolerance = len(evaluation.scores), PRECISION * abs(evaluation.mean)
         needed = _EPISODES_TO_JUDGE_NOISE
         if evaluation.margin > tolerance:  # The margin shrinks with the root of the count, which at most trebles.
@@ -196,5 +200,6 @@ def evaluate_until_precise(
         affordable = min(max_steps / max(evaluation.lengths.mean(), 1), MAX_EPISODES)
         n_batches = min(math.ceil((needed - count) / batch), int((affordable - count) / batch))
         if n_batches < 1:
-            return evaluation
+            break
         evaluation += play_episodes(n_batches * batch, derive_seed(seed, f"after {count} episodes"))
+    return evaluation

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -204,9 +205,8 @@ class Experiment:
         env, deterministic = self.evaluation_env(batch), plays_deterministically(self.config.env_id)
         # A step of a batched simulator costs about the same with any number of envs.
         max_steps *= max(env.num_envs / self.config.n_envs, 1) if _has_cheap_slots(env) else 1
-        return evaluate_until_precise(
-            lambda count, seed: evaluate(self.model, env, count, deterministic, seed), batch, max_steps, seed
-        )
+        play = partial(evaluate, self.model, env, stop_if_endless=True)
+        return evaluate_until_precise(lambda count, seed: play(count, deterministic, seed), batch, max_steps, seed)
 
     def evaluation_batch(self) -> int:
         """Left to itself, an evaluation plays a multiple of this many episodes."""

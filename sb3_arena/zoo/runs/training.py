@@ -154,10 +154,9 @@ def _on_all_cores(experiment: Experiment, options: Options) -> Config:
     config = experiment.config
     if config.algo != "cem" or "n_workers" in config.values or config.callbacks or config.vec_env_wrappers:
         return config
-    env = experiment.training_env()
-    if env.render_mode is not None or not workers_pay(env):
+    env, n_cores = experiment.training_env(), options.num_threads if options.num_threads > 0 else usable_cores()
+    if n_cores == 1 or env.render_mode is not None or not workers_pay(env):
         return config
-    n_cores = options.num_threads if options.num_threads > 0 else usable_cores()
     return config.overlay({"n_workers": min(n_cores, _MOST_AUTOMATIC_WORKERS)})
 
 
