@@ -55,14 +55,14 @@ class UntilSolved(BaseCallback):
 
 
 def default_maddpg(seed: int, settings: dict[str, Any]) -> Run:
-    MADDPG("MlpPolicy", ENV_ID).learn(500)  # Loads the compiled code.
+    MADDPG("MlpPolicy", ENV_ID).learn(1100)  # Loads the compiled code.
     watcher = UntilSolved()
     MADDPG("MlpPolicy", ENV_ID, seed=seed, **settings).learn(10**9, watcher)
     return watcher.run
 
 
 def configured_maddpg(seed: int, config_name: str) -> Run:
-    MADDPG("MlpPolicy", ENV_ID).learn(500)
+    MADDPG("MlpPolicy", ENV_ID).learn(1100)
     watcher = UntilSolved()
     with Experiment(load_config("maddpg", ENV_ID, config_name).overlay({"n_timesteps": 10**9}), seed) as run:
         run.learn(watcher)

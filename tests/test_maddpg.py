@@ -449,6 +449,15 @@ def test_the_opening_steps_of_each_episode_earn_one_more_update(n_envs):
     assert small(env, updates_per_step=0.1, opening_updates=3).learn(150)._n_updates == 10 + 10 * 3
 
 
+def test_centring_takes_a_constant_out_of_the_rewards_that_critics_learn():
+    def learned_rewards(constant):
+        env = gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: reward + constant)
+        return small(env, reward_scale=1, learning_rate=0).learn(60)._sample(50).rewards
+
+    np.testing.assert_allclose(learned_rewards(100), learned_rewards(0), atol=0.01)
+    assert small().learn(60).base_value == 0  # Rallies terminate, so staying in play is worth its rewards.
+
+
 def test_noise_decays_by_steps_or_follows_a_schedule():
     settings = {"noise_std": 0.5, "final_noise_std": 0.1, "updates_per_step": 0.02, "opening_updates": 0}
     assert small(**settings, noise_half_life=75).learn(200).current_noise_std() == pytest.approx(0.2)
@@ -529,7 +538,7 @@ def test_the_number_of_blas_threads_changes_nothing_and_is_put_back():
     for n_threads in 1, 2:
         with threadpool_limits(n_threads, "blas"):
             before = {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
-            weights.append(MADDPG("MlpPolicy", TENNIS, seed=0).learn(400).policy.parameters_to_vector())
+            weights.append(MADDPG("MlpPolicy", TENNIS, seed=0).learn(1100).policy.parameters_to_vector())
             assert all(
                 before.get(pool["filepath"], pool["num_threads"]) == pool["num_threads"] for pool in threadpool_info()
             )

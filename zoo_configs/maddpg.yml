@@ -24,6 +24,8 @@ BipedalWalker-v3:
 sb3_arena/Tennis-v0: &tennis
   n_timesteps: 100000
   n_envs: 4
+  learning_starts: 300
+  n_steps: 4
   batch_size: 96
   pessimism: 1
   updates_per_step: 0.1

@@ -82,6 +82,8 @@ class MADDPG(ArenaAlgorithm):
     :param decay_after: after this many updates, a learning rate that is a number falls as one over the square root of
         their count, which lets the networks settle however long the run is. None keeps it fixed.
     :param pessimism: how far a target goes from the mean of the critics' values to the lowest. TD3 goes all the way.
+    :param center_rewards: if no episode terminates in the random play, critics learn values less that of earning its
+        mean reward for ever. The best policy stays the same, and a constant in the rewards is not theirs to learn.
     """
 
     kind = "MADDPG"
@@ -90,7 +92,7 @@ class MADDPG(ArenaAlgorithm):
         "MultiInputPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
     }
-    state_names = ("n_transitions", "largest_reward", "noise", "episode_steps")
+    state_names = ("n_transitions", "largest_reward", "base_value", "noise", "episode_steps")
     policy: MlpPolicy
     _upgrade_format_1 = staticmethod(upgrade_format_1)
 
@@ -101,11 +103,11 @@ class MADDPG(ArenaAlgorithm):
         learning_rate: float | Schedule = 3e-3,
         critic_learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 300,
+        learning_starts: int = 1000,
         batch_size: int = 128,
         tau: float = 0.05,
         gamma: float = 0.99,
-        n_steps: int = 4,
+        n_steps: int = 5,
         updates_per_step: float = 0.25,
         opening_updates: int = 0,
         opening_share: float = 0.0,
@@ -133,7 +135,8 @@ class MADDPG(ArenaAlgorithm):
         target_noise_clip: float = 0.5,
         averaging_updates: int | None = 500,
         decay_after: int | None = 5000,
-        pessimism: float = 0.5,
+        pessimism: float = 0.75,
+        center_rewards: bool = True,
         _init_setup_model: bool = True,
     ) -> None:
         super().__init__(
@@ -177,6 +180,7 @@ class MADDPG(ArenaAlgorithm):
         self.averaging_updates = averaging_updates
         self.decay_after = decay_after
         self.pessimism = pessimism
+        self.center_rewards = center_rewards
         self.replay_buffer: JointReplay | None = None
         #: What "auto" means for the networks. The first env decides, and a saved model remembers.
         self.automatic = {"shared_actor": False, "team_reward": False}
@@ -203,7 +207,7 @@ class MADDPG(ArenaAlgorithm):
         self.weights = {name: Weights(network) for name, network in policy.named_children()}
         # Unlike num_timesteps this is never reset, so that a second call of learn() does not play at random again.
         self.n_transitions = 0
-        self.largest_reward = 0.0
+        self.largest_reward = self.base_value = 0.0
         self.noise, self.episode_steps = np.zeros(0, np.float32), np.zeros(0, np.int64)
 
     def learn(
@@ -229,6 +233,7 @@ class MADDPG(ArenaAlgorithm):
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         self._prepare_replay()
+        self._update_learning_rates()
         env = self.env
         assert env is not None
         callback.on_training_start(locals(), globals())
@@ -322,12 +327,14 @@ class MADDPG(ArenaAlgorithm):
         before, actions, rewards, after, discounts = batch
         flip_at_random(self.symmetries, self.rng, [before, after], actions, rewards)
         scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale
+        base_value = self.base_value
         if wrapper := self._vec_normalize_env:
+            base_value = 0.0 if wrapper.norm_reward else base_value
             raw = (unflatten(each.reshape(batch_size, -1), self.observation_space) for each in (before, after))
             before, after = (self.policy.rows(wrapper.normalize_obs(each)) for each in raw)
             rewards = wrapper.normalize_reward(rewards)
             scale = 1.0 if wrapper.norm_reward and self.reward_scale == "auto" else scale
-        rewards = self._learned_rewards(rewards) * np.float32(scale)
+        rewards = (self._learned_rewards(rewards) - base_value * (1 - discounts[:, None])) * np.float32(scale)
         return Batch(self.policy.inputs(before), actions, rewards, self.policy.inputs(after), discounts)
 
     def _learned_rewards(self, rewards: np.ndarray) -> np.ndarray:
@@ -367,8 +374,16 @@ class MADDPG(ArenaAlgorithm):
         self.replay_buffer.add(observations, actions, rewards, next_observations, terminated, dones, in_opening)
         self.largest_reward = max(self.largest_reward, largest)
         self.n_transitions += len(dones)
+        if self.n_transitions - len(dones) < self.learning_starts <= self.n_transitions:
+            self.base_value = self._value_of_mean_reward(self.replay_buffer)
         self.episode_steps += 1
         self._last_obs, self._last_original_obs = new_obs, raw_new_obs
+
+    def _value_of_mean_reward(self, replay: JointReplay) -> float:
+        """What the critics' values are measured from: see `center_rewards`."""
+        if not self.center_rewards or self.gamma == 1 or replay.terminated[: replay.size()].any():
+            return 0.0
+        return float(self._learned_rewards(replay.rewards[: replay.size()]).mean()) / (1 - self.gamma)
 
     def _updates_due(self) -> int:
         """How many updates the last step has earned. A model loaded without its replay buffer first refills that."""

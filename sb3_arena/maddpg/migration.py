@@ -16,6 +16,7 @@ _SETTINGS = {
     "target_policy_noise": 0.0,
     "averaging_updates": None,
     "decay_after": None,
+    "center_rewards": False,
 }
 _POLICY_DEFAULTS = {
     "net_arch": (128, 128),

@@ -28,6 +28,7 @@ def check_settings(model: Any) -> None:
         check_number(name, getattr(model, name), least=0)
     for name in "learning_rate", "noise_std":
         check_number(name, _first_value(getattr(model, name)), least=0)
+    check_flag("center_rewards", model.center_rewards)
     check_choice("critic", model.critic, ["central", "per_agent", "local"])
     check_choice("noise_type", model.noise_type, PERSISTENCE)
     for name in model.automatic:
