@@ -458,6 +458,15 @@ def test_centring_takes_a_constant_out_of_the_rewards_that_critics_learn():
     assert small().learn(60).base_value == 0  # Rallies terminate, so staying in play is worth its rewards.
 
 
+def test_the_units_of_observations_and_rewards_change_nothing():
+    def weights(factor):
+        env = gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: reward * factor)
+        env = gym.wrappers.TransformObservation(env, lambda values: values / factor, spaces.Box(-np.inf, np.inf, (3,)))
+        return small(env).learn(100).policy.parameters_to_vector()
+
+    np.testing.assert_allclose(weights(1024), weights(1), atol=1e-4)
+
+
 def test_noise_decays_by_steps_or_follows_a_schedule():
     settings = {"noise_std": 0.5, "final_noise_std": 0.1, "updates_per_step": 0.02, "opening_updates": 0}
     assert small(**settings, noise_half_life=75).learn(200).current_noise_std() == pytest.approx(0.2)
