@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize, unwra
 from sb3_arena.cem.generation import CUTS, EPISODES, REWARDS, STEPS, Generation, Round
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.common.checks import check_finite
+from sb3_arena.common.compiled import compiled
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.monitor import EpisodeMonitor
@@ -33,6 +34,17 @@ class InPlay:
     tally: np.ndarray
     n_steps: int = 0
     is_over: bool = False
+
+
+@compiled
+def _add_episodes(tally: np.ndarray, returns: np.ndarray, starts: np.ndarray, ended: np.ndarray, n_steps: int) -> bool:
+    """Move the episodes of the envs in `ended` into the tally. Returns whether every candidate now has one."""
+    for index in ended:
+        tally[REWARDS, index] += returns[index]
+        tally[STEPS, index] += n_steps - starts[index]
+        tally[EPISODES, index] += 1
+        returns[index], starts[index] = 0, n_steps
+    return bool(tally[EPISODES].min() > 0)
 
 
 class Player:
@@ -90,21 +102,15 @@ class Player:
             in_play.n_steps += 1
             cut: Infos = []
             if len(ended := dones.nonzero()[0]):
-                self._score(in_play, ended.tolist())
+                self._score(in_play, ended)
             if in_play.n_steps >= horizon and not in_play.is_over:
                 dones, cut = self._cut(in_play, dones, infos)
             yield actions, observations, rewards, dones, infos, cut
 
-    def _score(self, in_play: InPlay, indices: list[int]) -> None:
-        tally = in_play.tally
-        for index in indices:
-            tally[REWARDS, index] += in_play.returns[index]
-            tally[STEPS, index] += in_play.n_steps - in_play.starts[index]
-            tally[EPISODES, index] += 1
-            in_play.returns[index], in_play.starts[index] = 0, in_play.n_steps
-        in_play.is_over = np.count_nonzero(tally[EPISODES]) == tally.shape[1]
+    def _score(self, in_play: InPlay, ended: np.ndarray) -> None:
+        in_play.is_over = _add_episodes(in_play.tally, in_play.returns, in_play.starts, ended, in_play.n_steps)
         if in_play.is_over:
-            check_finite("the env's rewards", tally)
+            check_finite("the env's rewards", in_play.tally)
 
     def _cut(self, in_play: InPlay, dones: np.ndarray, infos: Infos) -> tuple[np.ndarray, Infos]:
         """End the episodes that have lasted the whole round, as a time limit would."""
@@ -117,6 +123,6 @@ class Player:
             infos[index]["terminal_observation"] = (
                 {key: part[index] for key, part in last.items()} if isinstance(last, dict) else last[index]
             )
-        self._score(in_play, indices)
+        self._score(in_play, is_cut.nonzero()[0])
         in_play.tally[CUTS], in_play.starts[is_cut] = is_cut, 0  # To the env they go on, so it needs a reset.
         return dones | is_cut, [infos[index] for index in indices]
