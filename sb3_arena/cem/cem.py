@@ -78,6 +78,12 @@ class CEM(ArenaAlgorithm):
     }
     state_names = ("std", "mean_offset", "horizon_gain", "alive_bonus", "first_score", "luck", "generation", "in_play")
     policy: MlpPolicy
+    std: np.ndarray
+    #: The distribution's mean less the policy's weights. Kept so, the search goes on from weights that a user sets.
+    mean_offset: np.ndarray
+    horizon_gain: int
+    generation: Generation | None
+    in_play: InPlay | None
     _check_spaces = staticmethod(check_spaces)
     _upgrade_format_1 = staticmethod(upgrade_format_1)
 
@@ -304,11 +310,9 @@ class CEM(ArenaAlgorithm):
             self.policy.start_at_zero()
         self._scales = self.policy.search_scales()
         self.std = self._spreads()[0] * self._scales
-        #: The distribution's mean less the policy's weights. Kept so, the search goes on from weights that a user sets.
         self.mean_offset = np.zeros_like(self.std)
         self.horizon_gain, self.alive_bonus, self.first_score, self.luck = 0, 0.0, 0.0, 0.0
-        self.generation: Generation | None = None
-        self.in_play: InPlay | None = None
+        self.generation = self.in_play = None
 
     def _restart_episodes(self) -> None:
         self.in_play = None

@@ -100,12 +100,12 @@ class MlpPolicy(DensePolicy):
             actors = [self._with_weights(weights).actor() for weights in candidates]
             return lambda rows: np.concatenate([actor(row[None]) for actor, row in zip(actors, rows, strict=True)])
 
-        stacked, begin = {}, 0
+        stacked, begin = dict[th.Tensor | None, np.ndarray](), 0
         for parameter in self.parameters():
             stacked[parameter] = candidates[:, begin : begin + parameter.numel()].reshape(-1, *parameter.shape)
             begin += parameter.numel()
         layers, activation = as_layers([stacked[parameter] for parameter in parts[0]]), in_numpy(parts[1])
-        features, log_stds = self.features, stacked.get(self.log_std)  # type: ignore[arg-type]
+        features, log_stds = self.features, stacked.get(self.log_std)
 
         def act(rows: np.ndarray) -> np.ndarray:
             outputs = run_layers(features(rows)[:, None], layers, activation)[:, 0]

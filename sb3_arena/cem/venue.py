@@ -96,7 +96,7 @@ def _passes_trial(worker: Worker) -> bool:
     with closing(worker), global_generators_kept():
         policy = LinearPolicy(worker.env.observation_space, worker.env.action_space)
         blank = np.zeros_like(policy.parameters_to_vector()[None])  # It plays at random.
-        statistics = policy.normalizer and policy.normalizer.statistics
+        statistics = None if policy.normalizer is None else policy.normalizer.statistics
         pickled = cloudpickle.dumps(policy)
         trials = [worker.run(pickled, (Round(blank, seed, horizon=10), statistics)) for seed in (0, 0, 1, 2)]
     # Each worker's copy of an env that keeps a generator of its own would play the same episodes.

@@ -54,12 +54,13 @@ class Worker:
         if normalizer is not None and statistics is not None:
             normalizer.statistics = statistics.copy()
         set_random_seed(round_.seed)
-        in_play, all_rewards, last_infos = player.start(round_.seed, seeds_env=True), [], {}
+        in_play, all_rewards, last_infos = player.start(round_.seed, seeds_env=True), list[np.ndarray](), {}
         for _, _, rewards, dones, infos, _ in player.play(round_, in_play):
             if len(ended := dones.nonzero()[0]):
                 last_infos[len(all_rewards)] = {index: infos[index] for index in ended.tolist()}
             all_rewards.append(rewards)
-        return Played(np.array(all_rewards), last_infos, in_play.tally, normalizer and normalizer.statistics)
+        statistics = None if normalizer is None else normalizer.statistics
+        return Played(np.array(all_rewards), last_infos, in_play.tally, statistics)
 
     def run_in_learner(self, pickled_policy: bytes, job: tuple[Round, np.ndarray | None]) -> Played:
         with global_generators_kept():
@@ -97,7 +98,7 @@ class RemotePlayer:
                     infos, ended = [by_env.get(index, {}) for index in range(n_envs)], list(by_env.values())
                 if step == n_steps - 1:
                     generation.add(played.tally)
-                    if normalizer is not None:
+                    if normalizer and generation.statistics is not None and played.statistics is not None:
                         normalizer.update_as(generation.statistics, played.statistics)
                 yield None, None, played.rewards[step], all_dones[step], infos, ended
 
