@@ -182,7 +182,7 @@ Both sides have both cores and the same network, with the peer's default activat
 layers of 64. The env is a few lines
 of Python with 24 inputs, 2 actions and episodes of about 50 steps. "Step" is one env step of `learn`, from a single run; the
 other rows are medians of 3 or 7. PPO makes its usual 10 passes over its steps, in batches that grow with the envs; REINFORCE
-makes 7, or more where it fills up small batches. DDPG and MADDPG make as many updates, but MADDPG has twin critics with layer norm. ARS runs one candidate in all its envs, and CEM
+makes 5, or more where it fills up small batches. DDPG and MADDPG make as many updates, but MADDPG has twin critics with layer norm. ARS runs one candidate in all its envs, and CEM
 another in each. Our `save` waits for the disk and holds CEM's search and REINFORCE's episodes; the peers' does neither.
 
 {table(header, rows)}

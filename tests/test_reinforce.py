@@ -14,7 +14,7 @@ from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.common.threads import torch_threads
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
-from sb3_arena.reinforce.returns import discounted_sums, lambda_returns, steady_tail
+from sb3_arena.reinforce.returns import alive_bonus, discounted_sums, lambda_for, lambda_returns, steady_tail
 from tests.toy_envs import Probe
 
 IS_LAST = np.array([False, False, True, False, True])
@@ -34,7 +34,25 @@ def test_advantages_by_hand(gae_lambda, expected):
 
 
 def test_steady_tail_by_hand():
-    assert [steady_tail(np.full(10, 2.0), gamma) for gamma in (0.75, 0.99, 1)] == [8, 20, 20]
+    assert [steady_tail(np.full(10, 2.0), gamma) for gamma in (0.75, 0.99, 1)] == pytest.approx([8, 200, 20])
+
+
+def test_the_alive_bonus_is_a_positive_typical_reward_that_is_not_the_only_one():
+    assert [alive_bonus(np.array(rewards)) for rewards in ([1, 0.9, 1.4], [1, 1], [-1, -2], [0, 0, 5], [])] == [
+        1,
+        0,
+        0,
+        0,
+        0,
+    ]
+
+
+def test_a_constant_added_to_every_reward_changes_nothing_under_a_time_limit():
+    def learned(constant):
+        env = gym.wrappers.TimeLimit(Probe(length=99, reward=lambda x, action: constant + action * x[0]), 25)
+        return REINFORCE("MlpPolicy", env, gamma=0.99, seed=0).learn(50).policy.outputs(th.eye(3))
+
+    th.testing.assert_close(learned(10.0), learned(0.0), atol=0.01, rtol=0)
 
 
 def test_clipped_importance_weights_by_hand():
@@ -196,6 +214,33 @@ def test_a_time_limit_is_not_a_failure(baseline):
     assert last_return(Probe(length=10)) == 1
     # A reward of 1 for ever is worth 2.
     assert last_return(gym.wrappers.TimeLimit(Probe(length=99), 10)) == pytest.approx(2, abs=0.01)
+
+
+def test_the_default_discount_looks_no_further_than_the_time_limit():
+    def discount(**settings):
+        return REINFORCE("MlpPolicy", gym.wrappers.TimeLimit(Probe(length=99), 10), **settings).learn(10).discount
+
+    assert (discount(), discount(gamma=0.99)) == (0.9, 0.99)
+
+
+def test_a_flat_reward_is_searched_by_random_policies():
+    def best_score(**settings):
+        model = REINFORCE("MlpPolicy", "MountainCar-v0", seed=0, **settings).learn(8000)
+        return max(episode["r"] for episode in model.ep_info_buffer)
+
+    assert best_score() > best_score(search_after=0) == -200
+
+
+@pytest.mark.parametrize(("length", "expected"), [(1, 0), (20, 0.75), (1000, 11 / 12)])
+def test_lambda_follows_the_length_of_episodes(length, expected):
+    assert lambda_for(length) == pytest.approx(expected)
+
+
+def test_an_update_stays_within_its_trust_region_at_any_learning_rate():
+    model = REINFORCE("MlpPolicy", Probe(length=100, reward=lambda _, action: action), 1.0, seed=0).learn(100)
+    chances = model.policy.get_distribution(th.rand(200, 3) * 2 - 1).distribution.probs
+    assert 0.001 < (0.5 * (0.5 / chances).log()).sum(1).mean() < 5 * model.target_kl
+    assert model.trust_region.lr_factor < 0.1
 
 
 def test_a_first_reward_that_is_an_integer_does_not_round_the_rest():

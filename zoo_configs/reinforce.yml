@@ -26,6 +26,7 @@ CartPole-v1:
   target_kl: .inf
   normalize_advantage: false
   logit_coef: 0
+  search_after: 0
   policy_kwargs: {net_arch: [64], value_lr_scale: 3}
 
 # Wide noise finds the flag.

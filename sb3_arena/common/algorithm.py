@@ -124,7 +124,7 @@ class ArenaAlgorithm(BaseAlgorithm):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._vec_normalize_env = self.env and unwrap_vec_normalize(self.env)
+        self._vec_normalize_env = None if self.env is None else unwrap_vec_normalize(self.env)
         self._position = Position(self.env) if self.env and state["_position"] else None
 
     def __copy__(self) -> Self:
@@ -178,7 +178,7 @@ class ArenaAlgorithm(BaseAlgorithm):
 
     def get_vec_normalize_env(self) -> VecNormalize | None:
         env = self.get_env()
-        return env and unwrap_vec_normalize(env)
+        return None if env is None else unwrap_vec_normalize(env)
 
     def predict(
         self,

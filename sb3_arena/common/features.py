@@ -71,7 +71,7 @@ def count_one_hots(space: spaces.Space) -> int:
     if isinstance(space, spaces.Dict):
         counts = [count_one_hots(part) for part in space.values()]
         return all(counts) * sum(counts)
-    return int(np.prod(space.shape)) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
+    return int(np.prod(space.shape or ())) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
 
 
 def as_batch(observation: Any, space: spaces.Space) -> tuple[Any, bool]:

@@ -11,7 +11,7 @@ def is_ours(function: Any) -> bool:
 
 def default_arguments(policy_class: type) -> dict[str, Any]:
     """The defaults of our own constructors, as far as `policy_class` leaves them in force and passes arguments on."""
-    defaults, taken = {}, set[str]()
+    defaults, taken = dict[str, Any](), set[str]()
     for constructor in filter(None, (vars(base).get("__init__") for base in policy_class.__mro__)):
         parameters = inspect.signature(constructor).parameters
         if is_ours(constructor):

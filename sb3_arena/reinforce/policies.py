@@ -28,6 +28,8 @@ TEXTBOOK = {
     "normalize_advantage": False,
     "logit_coef": 0.0,
     "search_after": 0,
+    "gamma_within_limit": False,
+    "alive_bonus_half_life": 0,
 }
 
 
@@ -114,7 +116,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     """One network for the actions, and one with ReLUs for the value. They share the features extractor, if any.
 
     :param net_arch: the hidden layers of both, or `dict(pi=[...], vf=[...])`.
-    :param log_std_init: None starts with noise of length 0.85, spread over however many values an action has.
+    :param log_std_init: None starts with noise of length 1, spread over however many values an action has.
     :param value_lr_scale: multiplies the value network's learning rate.
     :param search_std: the size of the last layer's weights in a policy that REINFORCE's `search_after` draws.
     :param optimizer_class: any of torch's optimisers.
@@ -128,7 +130,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "learning_rate": 0.004,
         "gamma": 0.99,
         "n_episodes": 1,
-        "episode_decay": 0.85,
+        "episode_decay": 0.8,
         "min_weight": 0.05,
         "clip_range": 0.3,
         "gae_lambda": "auto",
@@ -136,11 +138,13 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "vf_coef": 0.5,
         "batch_size": 256,
         "split_at_rewards": False,
-        "steps_growth": 0.8,
-        "target_kl": 0.04,
+        "steps_growth": 0.6,
+        "target_kl": 0.035,
         "normalize_advantage": True,
         "logit_coef": 0.003,
         "search_after": 1000,
+        "gamma_within_limit": True,
+        "alive_bonus_half_life": 170,
     }
 
     def __init__(
@@ -162,7 +166,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         search_std: float = 4.0,
     ) -> None:
         if log_std_init is None:
-            log_std_init = math.log(0.85 / math.sqrt(spaces.flatdim(action_space)))
+            log_std_init = -math.log(spaces.flatdim(action_space)) / 2
         super().__init__(
             observation_space,
             action_space,

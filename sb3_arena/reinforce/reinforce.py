@@ -20,7 +20,14 @@ from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, 
 from sb3_arena.reinforce.migration import upgrade_format_1
 from sb3_arena.reinforce.policies import TEXTBOOK, CnnPolicy, MlpPolicy, MultiInputPolicy, ReinforcePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
-from sb3_arena.reinforce.returns import discounted_sums, lambda_for, lambda_returns, standardized, steady_tail
+from sb3_arena.reinforce.returns import (
+    alive_bonus,
+    discounted_sums,
+    lambda_for,
+    lambda_returns,
+    standardized,
+    steady_tail,
+)
 from sb3_arena.reinforce.trust_region import TrustRegion
 
 
@@ -33,9 +40,9 @@ class REINFORCE(ArenaAlgorithm):
     :param policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", "PongPolicy" or a subclass of them.
     :param env: an id, a Gymnasium env or a vector env.
     :param learning_rate: a number or a schedule (0.004). `target_kl` may lower it.
-    :param gamma: the discount (0.99).
+    :param gamma: the discount (0.99). Giving it turns `gamma_within_limit` off.
     :param n_episodes: how many finished episodes an update waits for (1). Giving it turns `steps_growth` off.
-    :param episode_decay: an episode from `age` updates ago has the weight `episode_decay ** age` (0.85).
+    :param episode_decay: an episode from `age` updates ago has the weight `episode_decay ** age` (0.8).
     :param min_weight: episodes that weigh less are dropped (0.05).
     :param correction: "clip" corrects old episodes by clipped importance ratios; "none" only decays them.
     :param clip_range: how far a ratio may move from 1 before its step stops pushing (0.3).
@@ -47,13 +54,16 @@ class REINFORCE(ArenaAlgorithm):
     :param batch_size: * steps in a gradient step (256). When off, as many as the new episodes have, or at least 256.
     :param gradient_steps: in each update. None is enough to use each step `1 / (1 - episode_decay)` times in all.
     :param split_at_rewards: learn as if each reward other than 0 ended an episode, as a point ends a rally (False).
-    :param steps_growth: * an update also waits for `steps_growth * (steps so far) ** (2 / 3)` new steps (0.8). Early
+    :param steps_growth: * an update also waits for `steps_growth * (steps so far) ** (2 / 3)` new steps (0.6). Early
         updates are then quick, and late ones precise.
-    :param target_kl: * the KL divergence by which an update should move the policy (0.04). Infinity is off.
+    :param target_kl: * the KL divergence by which an update should move the policy (0.035). Infinity is off.
     :param normalize_advantage: * standardise the advantages over the store (True).
     :param logit_coef: * the weight of the squared logits in the loss (0.003). It keeps every discrete action in reach.
     :param search_after: * if no return has differed from another after this many steps (1000), there is no gradient
         to follow, so each update draws a new policy at random until one does. 0 is off.
+    :param gamma_within_limit: * lower the discount so that `1 / (1 - gamma)` is within the env's time limit (True).
+    :param alive_bonus_half_life: * what the first episodes were paid for each step, before they failed, makes standing
+        still a trap. It is taken off every reward, by a share that halves in this many updates (170). 0 is off.
     :param max_episode_steps: an episode is learned from in parts of this length, so that it need not ever end.
     :param max_ratio: the cap on an importance ratio.
     :param min_revalued_weight: stored steps that weigh less keep their last advantage, which saves time.
@@ -67,7 +77,7 @@ class REINFORCE(ArenaAlgorithm):
         "CnnPolicy": CnnPolicy,
         "PongPolicy": PongPolicy,
     }
-    state_names = ("in_play", "new_episodes", "store", "trust_region")
+    state_names = ("in_play", "new_episodes", "store", "trust_region", "time_limit", "alive_bonus")
     replay_names = ("store",)
     policy: ReinforcePolicy
     _check_spaces = staticmethod(check_spaces)
@@ -104,6 +114,8 @@ class REINFORCE(ArenaAlgorithm):
         normalize_advantage: bool | None = None,
         logit_coef: float | None = None,
         search_after: int | None = None,
+        gamma_within_limit: bool | None = None,
+        alive_bonus_half_life: int | None = None,
         max_episode_steps: int = 1000,
         max_ratio: float = 3.0,
         min_revalued_weight: float = 0.55,
@@ -114,6 +126,8 @@ class REINFORCE(ArenaAlgorithm):
         defaults = {**policy_class.defaults, **(TEXTBOOK if self.baseline == "none" else {})}
         if self.baseline != "value":
             defaults["gae_lambda"] = 1.0
+        if gamma is not None:
+            defaults["gamma_within_limit"] = False
         if n_episodes is not None:
             defaults["steps_growth"] = 0.0
 
@@ -138,6 +152,8 @@ class REINFORCE(ArenaAlgorithm):
         self.normalize_advantage = given_or_default("normalize_advantage", normalize_advantage)
         self.logit_coef = given_or_default("logit_coef", logit_coef)
         self.search_after = given_or_default("search_after", search_after)
+        self.gamma_within_limit = given_or_default("gamma_within_limit", gamma_within_limit)
+        self.alive_bonus_half_life = given_or_default("alive_bonus_half_life", alive_bonus_half_life)
         self.max_episode_steps = max_episode_steps
         self.max_ratio = max_ratio
         self.min_revalued_weight = min_revalued_weight
@@ -170,11 +186,12 @@ class REINFORCE(ArenaAlgorithm):
         for name in "batch_size", "gradient_steps":
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        for name in "normalize_advantage", "split_at_rewards":
+        for name in "normalize_advantage", "gamma_within_limit", "split_at_rewards":
             check_flag(name, getattr(self, name))
         check_number("episode_decay", self.episode_decay, least=0, below=1)
         check_number("min_weight", self.min_weight, above=0, most=1)
-        check_count("search_after", self.search_after, least=0)
+        for name in "search_after", "alive_bonus_half_life":
+            check_count(name, getattr(self, name), least=0)
         if self.gae_lambda != "auto":
             check_number('gae_lambda, unless "auto",', self.gae_lambda, least=0, most=1)
         check_number("max_ratio", self.max_ratio, least=1)
@@ -204,6 +221,14 @@ class REINFORCE(ArenaAlgorithm):
         self.new_episodes = NewEpisodes()
         self.store = EpisodeStore()
         self.trust_region = TrustRegion()
+        #: The longest episode that the env has truncated, or 0.
+        self.time_limit = 0
+        self.alive_bonus = 0.0
+
+    @property
+    def discount(self) -> float:
+        """`gamma`, as it is used. A value that looks far past the time limit would rest on nothing but itself."""
+        return min(self.gamma, 1 - 1 / self.time_limit) if self.gamma_within_limit and self.time_limit else self.gamma
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
@@ -240,7 +265,10 @@ class REINFORCE(ArenaAlgorithm):
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
             rows = policy.rows(self._last_obs)
-            outputs = head.masked(actor(rows), self._last_masks)
+            outputs = actor(rows)
+            if math.isnan(outputs.sum()):
+                check_finite("the env's observations", rows)
+            outputs = head.masked(outputs, self._last_masks)
             choices = head.sample(outputs, self.rng)
             actions = head.to_action(choices)
             new_obs, rewards, dones, infos = env.step(actions)
@@ -278,6 +306,7 @@ class REINFORCE(ArenaAlgorithm):
             if not (dones[index] or is_rally_over):
                 self._credit_tail(episode, self.policy.rows(self._last_obs)[index, None])
             elif infos[index].get("TimeLimit.truncated") and not is_rally_over:
+                self.time_limit = max(self.time_limit, int(infos[index].get("episode", {}).get("l", 0)))
                 last_observation, _ = as_batch(infos[index]["terminal_observation"], self.observation_space)
                 self._credit_tail(episode, self.policy.rows(last_observation))
             self.new_episodes.add(episode)
@@ -286,8 +315,8 @@ class REINFORCE(ArenaAlgorithm):
         """An episode that was cut off has not failed, so its last step is credited with what would have followed."""
         check_finite(f"the env's observations, at step {self.num_timesteps}", next_row)
         has_value = self.baseline == "value" and self._n_updates > 0
-        tail = self.policy.values(next_row).item() if has_value else steady_tail(episode["rewards"], self.gamma)
-        episode["rewards"][-1] += self.gamma * tail
+        tail = self.policy.values(next_row).item() if has_value else steady_tail(episode["rewards"], self.discount)
+        episode["rewards"][-1] += self.discount * tail
 
     def _is_update_due(self) -> bool:
         if self.new_episodes.count < self.n_episodes:
@@ -361,8 +390,12 @@ class REINFORCE(ArenaAlgorithm):
         new = self.new_episodes.steps.columns
         for name, source in ("rows", "observations"), ("rewards", "rewards"):
             check_finite(f"the env's {source}, in an episode that ended by step {self.num_timesteps}", new[name])
+        if self.alive_bonus_half_life:
+            if self._n_updates == 0 and not self.time_limit:
+                self.alive_bonus = alive_bonus(new["rewards"][~new["is_last"]])
+            new["rewards"] -= self.alive_bonus * 0.5 ** (self._n_updates / self.alive_bonus_half_life)
         log_probs = self.policy.head.log_prob(th.from_numpy(new.pop("outputs")), th.from_numpy(new["choices"]))
-        returns = discounted_sums(new["rewards"], new["is_last"], self.gamma)
+        returns = discounted_sums(new["rewards"], new["is_last"], self.discount)
         new.update(log_probs=log_probs.numpy(), returns=returns, values=np.zeros_like(returns))
         self.store.add(new, self.episode_decay, self.min_weight)
         self.policy.return_normalizer.update(returns[:, None])
@@ -378,7 +411,7 @@ class REINFORCE(ArenaAlgorithm):
             recent = {name: column[np.argmax(weights >= self.min_revalued_weight) :] for name, column in stored.items()}
             recent["values"][:] = self.policy.values(recent["rows"])
             recent["returns"][:] = lambda_returns(
-                recent["rewards"], recent["values"], recent["is_last"], self.gamma, gae_lambda
+                recent["rewards"], recent["values"], recent["is_last"], self.discount, gae_lambda
             )
             advantages = (stored["returns"] - stored["values"]) / std
         elif self.baseline == "mean":

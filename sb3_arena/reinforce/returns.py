@@ -25,9 +25,8 @@ def lambda_returns(
 
 
 def steady_tail(rewards: np.ndarray, gamma: float) -> float:
-    """What a cut-off episode would still earn at its average reward, over the discount's horizon or its own length."""
-    horizon = len(rewards) if gamma == 1 else min(1 / (1 - gamma), len(rewards))
-    return float(rewards.mean()) * horizon
+    """What a cut-off episode would still earn at its average reward. With no discount, over its own length again."""
+    return float(rewards.mean()) * (len(rewards) if gamma == 1 else 1 / (1 - gamma))
 
 
 def lambda_for(episode_length: float, share: float = 0.2, most_steps: float = 12) -> float:
@@ -41,3 +40,8 @@ def lambda_for(episode_length: float, share: float = 0.2, most_steps: float = 12
 def standardized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     centred = values - np.average(values, weights=weights)
     return centred / (np.sqrt(np.average(centred**2, weights=weights)) or 1)
+
+
+def alive_bonus(rewards: np.ndarray) -> float:
+    """What a typical step of random play is paid. 0 if that is all there is, as then it is the goal."""
+    return max(float(np.median(rewards)), 0.0) if len(rewards) and rewards.min() < rewards.max() else 0.0
