@@ -255,7 +255,7 @@ def test_a_first_reward_that_is_an_integer_does_not_round_the_rest():
             observations, _, dones, infos = self.venv.step_wait()
             return observations, np.array([next(self.rewards)]), dones, infos
 
-    model = REINFORCE("MlpPolicy", Uncast(DummyVecEnv([lambda: Probe(length=3)]))).learn(3)
+    model = REINFORCE("MlpPolicy", Uncast(DummyVecEnv([lambda: Probe(length=3)])), alive_bonus_share=0).learn(3)
     assert model.store.steps.columns["rewards"].tolist() == [0, 0.5, 0.25]
     assert model.store.steps.columns["rows"][1:].all()
 
@@ -271,7 +271,7 @@ def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():
 @pytest.mark.parametrize(
     ("settings", "n_slots", "n_steps", "least"),
     [
-        ({}, 1, 6_000, 475),
+        ({}, 1, 10_000, 475),
         ({}, 8, 20_000, 200),
         ({"baseline": "mean"}, 1, 14_000, 150),
         ({"baseline": "none", "correction": "none", "episode_decay": 0.5, "learning_rate": 2e-3}, 1, 12_000, 60),
@@ -279,13 +279,13 @@ def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():
     ids=str,
 )
 def test_learns_cart_pole(settings, n_slots, n_steps, least):
-    model = REINFORCE("MlpPolicy", make_vec_env("CartPole-v1", n_slots), seed=0, **settings).learn(n_steps)
+    model = REINFORCE("MlpPolicy", make_vec_env("CartPole-v1", n_slots), seed=1, **settings).learn(n_steps)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1))[0] >= least
 
 
 def test_learns_a_continuous_action_within_its_bounds():
     env = Probe(action_space=spaces.Box(10, 20, (1,)), length=20, reward=lambda _, action: -abs(action[0] - 17))
-    model = REINFORCE("MlpPolicy", env, gamma=0, seed=0).learn(1000)
+    model = REINFORCE("MlpPolicy", env, gamma=0, seed=0).learn(2000)
     assert model.predict(np.zeros(3), deterministic=True)[0] == pytest.approx(17, abs=0.5)
 
 

@@ -118,4 +118,7 @@ def make_optimizer(
     """`optimizer_class(groups, lr=learning_rate, **options)`, with our Adam for torch's wherever it does the same."""
     is_plain_adam = optimizer_class is th.optim.Adam and options.keys() <= {"betas", "eps"}
     kind: Any = Adam if is_plain_adam else optimizer_class
-    return kind(groups, **{**options, "lr": learning_rate})
+    try:
+        return kind(groups, **{**options, "lr": learning_rate})
+    except TypeError as error:
+        raise ValueError(f"optimizer_kwargs do not suit {optimizer_class.__name__}: {error}") from error

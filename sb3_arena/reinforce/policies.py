@@ -29,7 +29,7 @@ TEXTBOOK = {
     "logit_coef": 0.0,
     "search_after": 0,
     "gamma_within_limit": False,
-    "alive_bonus_half_life": 0,
+    "alive_bonus_share": 0.0,
 }
 
 
@@ -116,7 +116,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
     """One network for the actions, and one with ReLUs for the value. They share the features extractor, if any.
 
     :param net_arch: the hidden layers of both, or `dict(pi=[...], vf=[...])`.
-    :param log_std_init: None starts with noise of length 1, spread over however many values an action has.
+    :param log_std_init: None spreads noise of length 1 over an action's values, or over two if it has only one.
     :param value_lr_scale: multiplies the value network's learning rate.
     :param search_std: the size of the last layer's weights in a policy that REINFORCE's `search_after` draws.
     :param optimizer_class: any of torch's optimisers.
@@ -144,7 +144,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "logit_coef": 0.003,
         "search_after": 1000,
         "gamma_within_limit": True,
-        "alive_bonus_half_life": 170,
+        "alive_bonus_share": 0.8,
     }
 
     def __init__(
@@ -166,7 +166,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         search_std: float = 4.0,
     ) -> None:
         if log_std_init is None:
-            log_std_init = -math.log(spaces.flatdim(action_space)) / 2
+            log_std_init = -math.log(max(spaces.flatdim(action_space), 2)) / 2
         super().__init__(
             observation_space,
             action_space,

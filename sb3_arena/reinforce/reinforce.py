@@ -62,8 +62,9 @@ class REINFORCE(ArenaAlgorithm):
     :param search_after: * if no return has differed from another after this many steps (1000), there is no gradient
         to follow, so each update draws a new policy at random until one does. 0 is off.
     :param gamma_within_limit: * lower the discount so that `1 / (1 - gamma)` is within the env's time limit (True).
-    :param alive_bonus_half_life: * what the first episodes were paid for each step, before they failed, makes standing
-        still a trap. It is taken off every reward, by a share that halves in this many updates (170). 0 is off.
+    :param alive_bonus_share: * what the first episodes were paid for each step, before they failed, makes standing
+        still a trap. This share of it is taken off the rewards (0.8).
+    :param alive_bonus_half_life: the number of updates in which that share halves.
     :param max_episode_steps: an episode is learned from in parts of this length, so that it need not ever end.
     :param max_ratio: the cap on an importance ratio.
     :param min_revalued_weight: stored steps that weigh less keep their last advantage, which saves time.
@@ -115,7 +116,8 @@ class REINFORCE(ArenaAlgorithm):
         logit_coef: float | None = None,
         search_after: int | None = None,
         gamma_within_limit: bool | None = None,
-        alive_bonus_half_life: int | None = None,
+        alive_bonus_share: float | None = None,
+        alive_bonus_half_life: int = 300,
         max_episode_steps: int = 1000,
         max_ratio: float = 3.0,
         min_revalued_weight: float = 0.55,
@@ -153,7 +155,8 @@ class REINFORCE(ArenaAlgorithm):
         self.logit_coef = given_or_default("logit_coef", logit_coef)
         self.search_after = given_or_default("search_after", search_after)
         self.gamma_within_limit = given_or_default("gamma_within_limit", gamma_within_limit)
-        self.alive_bonus_half_life = given_or_default("alive_bonus_half_life", alive_bonus_half_life)
+        self.alive_bonus_share = given_or_default("alive_bonus_share", alive_bonus_share)
+        self.alive_bonus_half_life = alive_bonus_half_life
         self.max_episode_steps = max_episode_steps
         self.max_ratio = max_ratio
         self.min_revalued_weight = min_revalued_weight
@@ -177,11 +180,11 @@ class REINFORCE(ArenaAlgorithm):
     def _check_settings(self) -> None:
         if not callable(self.learning_rate):
             check_number("learning_rate", self.learning_rate, least=0)
-        for name in "gamma", "min_revalued_weight":
+        for name in "gamma", "min_revalued_weight", "alive_bonus_share":
             check_number(name, getattr(self, name), least=0, most=1)
         for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "mask_coef":
             check_number(name, getattr(self, name), least=0)
-        for name in "n_episodes", "max_episode_steps":
+        for name in "n_episodes", "max_episode_steps", "alive_bonus_half_life":
             check_count(name, getattr(self, name))
         for name in "batch_size", "gradient_steps":
             if getattr(self, name) is not None:
@@ -190,8 +193,7 @@ class REINFORCE(ArenaAlgorithm):
             check_flag(name, getattr(self, name))
         check_number("episode_decay", self.episode_decay, least=0, below=1)
         check_number("min_weight", self.min_weight, above=0, most=1)
-        for name in "search_after", "alive_bonus_half_life":
-            check_count(name, getattr(self, name), least=0)
+        check_count("search_after", self.search_after, least=0)
         if self.gae_lambda != "auto":
             check_number('gae_lambda, unless "auto",', self.gae_lambda, least=0, most=1)
         check_number("max_ratio", self.max_ratio, least=1)
@@ -390,10 +392,11 @@ class REINFORCE(ArenaAlgorithm):
         new = self.new_episodes.steps.columns
         for name, source in ("rows", "observations"), ("rewards", "rewards"):
             check_finite(f"the env's {source}, in an episode that ended by step {self.num_timesteps}", new[name])
-        if self.alive_bonus_half_life:
+        if self.alive_bonus_share:
             if self._n_updates == 0 and not self.time_limit:
                 self.alive_bonus = alive_bonus(new["rewards"][~new["is_last"]])
-            new["rewards"] -= self.alive_bonus * 0.5 ** (self._n_updates / self.alive_bonus_half_life)
+            share = self.alive_bonus_share * 0.5 ** (self._n_updates / self.alive_bonus_half_life)
+            new["rewards"] -= share * new["rewards"].clip(0, self.alive_bonus)  # A paid step stays paid.
         log_probs = self.policy.head.log_prob(th.from_numpy(new.pop("outputs")), th.from_numpy(new["choices"]))
         returns = discounted_sums(new["rewards"], new["is_last"], self.discount)
         new.update(log_probs=log_probs.numpy(), returns=returns, values=np.zeros_like(returns))
