@@ -76,7 +76,12 @@ def training_env(env_id: str, variant: str) -> gym.Env | str:
 
 
 def measure_ours(name: str, task: Task, seeds: Iterable[int], variant: str = "plain", carry_on: bool = False) -> None:
-    """Count wall time, which needs two idle cores. A short run first pays for imports and compilation."""
+    """A short run first pays for imports and compilation. Workers are timed by the wall clock, on two idle cores.
+
+    The rest keep to one core, where CPU seconds are the same and let two runs share the machine.
+    """
+    th.set_num_threads(1)
+    clock = time.perf_counter if "workers" in name else time.process_time
 
     def build(seed: int) -> Any:
         return OURS[name]("MlpPolicy", training_env(task.env_id, variant), seed=seed)
@@ -85,7 +90,7 @@ def measure_ours(name: str, task: Task, seeds: Iterable[int], variant: str = "pl
         return
     for seed in 0, *seeds:
         judge = Judge(task, partial(judged_env, task.env_id, variant), seed)
-        run = race(partial(build, seed), 10**9, judge, task.cap if seed else 0.5, carry_on=carry_on and seed > 0)
+        run = race(partial(build, seed), 10**9, judge, task.cap if seed else 0.5, clock, carry_on=carry_on and seed > 0)
         if seed:
             OUR_RUNS.put(env=task.env_id, goal=task.score, ours=name, variant=variant, seed=seed, **asdict(run))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.harness import table
 from benchmarks.records import OUR_RUNS, PEER_RATES, PEER_RUNS
-from benchmarks.tasks import SMALL_TASKS, TASKS
+from benchmarks.tasks import SMALL_TASKS, TASKS, UNSEEN_TASKS
 
 Rows = list[dict[str, Any]]
 
@@ -75,19 +75,22 @@ def _our_table() -> str:
     rows = []
     groups = _grouped(OUR_RUNS.find(), "env", "goal", "ours", "variant")
     for (env_id, goal, name, variant), runs in sorted(
-        groups.items(), key=lambda item: (item[0][0] not in TASKS, item[0])
+        groups.items(), key=lambda item: (item[0][0] in UNSEEN_TASKS, item[0][0] not in TASKS, item[0])
     ):
-        task = env_id if variant == "plain" else f"{env_id}, {variant}"
+        task = env_id.rpartition(":")[2] + " (unseen)" * (env_id in UNSEEN_TASKS) + f", {variant}" * (variant != "plain")
         holding = _count(run["later_score"] >= goal for run in runs if run["later_score"] is not None)
+        score = f"{np.median([run['score'] for run in runs]):,.5g}"
         reached = _count(run["reached"] for run in runs)
-        rows.append((task, f"{goal:,g}", name, reached, Median.of(runs), Median.of(runs, "steps"), holding))
+        rows.append((task, f"{goal:,g}", name, reached, Median.of(runs), Median.of(runs, "steps"), score, holding))
     if not rows:
         return ""
-    counts = ", ".join(f"{key} {task.n_episodes:,}" for key, task in SMALL_TASKS.items() if task.n_episodes > 20)
+    others = {key.rpartition(":")[2]: task for key, task in (SMALL_TASKS | UNSEEN_TASKS).items()}
+    counts = ", ".join(f"{key} {task.n_episodes:,}" for key, task in others.items() if task.n_episodes > 20)
     return f"""### Ours
 
-{table(("Task", "Score", "", "Reached", "Seconds", "Steps", "Still there at twice the steps"), rows)}
+{table(("Task", "Score", "", "Reached", "Seconds", "Steps", "Last score", "Still there at twice the steps"), rows)}
 
+No default was chosen on the unseen tasks, and they were run once. Shop and Ferry are [our own](../benchmarks/own_envs.py).
 Where 20 episodes would pass a poor policy by luck, more are played: {counts}.
 "Other units" scales each observed value by a factor of its own, from 1/100 to 100, and moves its zero. An "envpool" row trains on
 EnvPool's env and is scored on Gymnasium's. No peer was given that env, so the row is no comparison."""
@@ -116,7 +119,8 @@ and gives up when its mean is hopelessly short. "Over" marks a median that rests
 
 {_peer_table(peer_runs)}
 
-Ours are timed by the wall clock, from building the model. A peer's run is counted in steps and CPU seconds, on one core of a busy
+Ours are timed from building the model: with workers by the wall clock, and otherwise in CPU seconds on one core, with the other
+in use. A peer's run is counted in steps and CPU seconds, on one core of a busy
 machine. Its time is those steps over its best rate on two idle cores, or those CPU seconds if they are fewer. The rate is taken over
 a few seconds at the start of training, and leaves out compilation and the random warm-up. Where SB3's PPO, TD3 or SAC has no row, SBX
 stands for it: in short runs on MuJoCo its PPO was somewhat quicker a step, and its TD3 and SAC about twice as quick.
