@@ -10,13 +10,13 @@ CartPole-v1:
   n_top: 3
   mirrored: false
   initial_horizon: 80
-  policy_kwargs: {logit_scale: 24}
 
 # A tanh network with small biases is nearly an odd function, which cannot swing a pendulum up.
 Pendulum-v1:
-  n_timesteps: 3000000
-  n_envs: 32
-  pop_size: 64
+  n_timesteps: 6000000
+  n_envs: 128
+  pop_size: 256
+  n_top: 48
   initial_std: 1.5
   policy_kwargs: {activation_fn: nn.ReLU, bias_scale: 0.5}
 
@@ -31,7 +31,8 @@ MountainCar-v0:
   n_envs: 32
   pop_size: 64
   initial_std: 2
-  policy_kwargs: {activation_fn: nn.ReLU, logit_scale: 24}
+  max_temperature: 1
+  policy_kwargs: {activation_fn: nn.ReLU}
 
 MountainCarContinuous-v0:
   n_timesteps: 500000

@@ -58,6 +58,8 @@ class CEM(ArenaAlgorithm):
     :param initial_horizon: the first generation's episodes are cut after so many steps. None is `max_episode_steps`.
     :param horizon_growth: how many steps the horizon gains in each generation. It doubles if the best tie at it.
     :param max_episode_steps: the horizon's limit, which is where an episode that never ends is cut.
+    :param max_temperature: while all candidates tie and have gained nothing, each generation divides its logits by a
+        random number up to this, so that discrete actions vary enough to meet a rare reward. 1 turns that off.
     """
 
     kind = "CEM"
@@ -75,13 +77,25 @@ class CEM(ArenaAlgorithm):
         "averaged_share": 0.0,
         "alive_bonus_offset": 0.0,
         "initial_horizon": None,
+        "max_temperature": 1.0,
     }
-    state_names = ("std", "mean_offset", "horizon_gain", "alive_bonus", "first_score", "luck", "generation", "in_play")
+    state_names = (
+        "std",
+        "mean_offset",
+        "horizon_gain",
+        "alive_bonus",
+        "first_score",
+        "luck",
+        "temperature",
+        "generation",
+        "in_play",
+    )
     policy: MlpPolicy
     std: np.ndarray
     #: The distribution's mean less the policy's weights. Kept so, the search goes on from weights that a user sets.
     mean_offset: np.ndarray
     horizon_gain: int
+    temperature: float
     generation: Generation | None
     in_play: InPlay | None
     _check_spaces = staticmethod(check_spaces)
@@ -117,6 +131,7 @@ class CEM(ArenaAlgorithm):
         initial_horizon: int | None = 120,
         horizon_growth: int = 10,
         max_episode_steps: int = 10_000,
+        max_temperature: float = 50.0,
     ) -> None:
         self.pop_size, self.n_top, self.n_eval_episodes = pop_size, n_top, n_eval_episodes
         self.initial_std, self.extra_noise_std, self.noise_multiplier = initial_std, extra_noise_std, noise_multiplier
@@ -124,7 +139,7 @@ class CEM(ArenaAlgorithm):
         self.std_smoothing, self.averaged_share = std_smoothing, averaged_share
         self.alive_bonus_offset, self.alive_bonus_share = alive_bonus_offset, alive_bonus_share
         self.initial_horizon, self.horizon_growth = initial_horizon, horizon_growth
-        self.max_episode_steps = max_episode_steps
+        self.max_episode_steps, self.max_temperature = max_episode_steps, max_temperature
         self.n_workers, self.start_method = n_workers, start_method
         self._check_settings()
         super().__init__(
@@ -189,7 +204,7 @@ class CEM(ArenaAlgorithm):
 
     def _new_generation(self) -> Generation:
         sizes = self._checked_size(), self.n_envs, self.n_eval_episodes
-        return Generation.drawn(self._mean(), self.std, self.rng, *sizes, self.mirrored, self.horizon)
+        return Generation.drawn(self._mean(), self.std, self.rng, *sizes, self.mirrored, self.horizon, self.temperature)
 
     def _take_up_generation(self) -> None:
         """Go on with the generation that an earlier call left, unless the weights or the sizes have changed since."""
@@ -226,6 +241,9 @@ class CEM(ArenaAlgorithm):
         # What cannot be told apart within the horizon needs a longer one.
         is_best = (scores == scores.max()) & (n_cuts > 0)
         self.horizon_gain += generation.horizon if is_best.sum() > 1 else self.horizon_growth
+        # Some rare rewards are met by steady actions and others by varied ones. A temperature that helps cools slowly.
+        is_stuck = scores.min() == scores.max() <= self.first_score and self.policy.log_std is None
+        self.temperature = self.max_temperature ** self.rng.random() if is_stuck else max(self.temperature / 1.03, 1.0)
         self.generation = None
         self._n_updates += 1
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -278,6 +296,7 @@ class CEM(ArenaAlgorithm):
         for name in "noise_multiplier", "std_smoothing", "averaged_share", "alive_bonus_share":
             check_number(name, getattr(self, name), least=0, most=1)
         check_count("horizon_growth", self.horizon_growth, least=0)
+        check_number("max_temperature", self.max_temperature, least=1)
         check_choice("start_method", self.start_method, [None, "fork", "spawn"])
         if self.initial_std is not None:
             check_number("initial_std", self.initial_std, above=0)
@@ -310,7 +329,7 @@ class CEM(ArenaAlgorithm):
             self.policy.start_at_zero()
         self._scales = self.policy.search_scales()
         self.std = self._spreads()[0] * self._scales
-        self.mean_offset = np.zeros_like(self.std)
+        self.mean_offset, self.temperature = np.zeros_like(self.std), 1.0
         self.horizon_gain, self.alive_bonus, self.first_score, self.luck = 0, 0.0, 0.0, 0.0
         self.generation = self.in_play = None
 

@@ -22,6 +22,7 @@ class Round(NamedTuple):
     candidates: np.ndarray  # (envs, weights)
     seed: int
     horizon: int
+    temperature: float = 1.0
 
 
 def rounded_size(pop_size: int, n_envs: int, mirrored: bool) -> int:
@@ -41,6 +42,7 @@ class Generation:
     horizon: int
     round_seeds: np.ndarray  # (groups of candidates that play side by side, episodes of each)
     tally: np.ndarray  # (4, candidates)
+    temperature: float = 1.0
     n_rounds_played: int = 0
     #: For workers: the observation statistics that each round starts from, and how much of the next one is counted.
     statistics: np.ndarray | None = None
@@ -57,11 +59,12 @@ class Generation:
         n_episodes: int,
         mirrored: bool,
         horizon: int,
+        temperature: float,
     ) -> Self:
         """If `mirrored`, the second half are the first half's mirror images, and get the same seeds."""
         seeds = rng.integers(2**30, size=(size // n_envs // (1 + mirrored), n_episodes))
         seeds = np.tile(seeds, (1 + mirrored, 1))
-        return cls(mean, std, int(rng.integers(2**62)), mirrored, horizon, seeds, np.zeros((4, size)))
+        return cls(mean, std, int(rng.integers(2**62)), mirrored, horizon, seeds, np.zeros((4, size)), temperature)
 
     @cached_property
     def candidates(self) -> np.ndarray:
@@ -84,7 +87,9 @@ class Generation:
         return slice(first, first + self.n_envs)
 
     def round(self, number: int) -> Round:
-        return Round(self.candidates[self._players(number)], self.round_seeds.item(number), self.horizon)
+        return Round(
+            self.candidates[self._players(number)], self.round_seeds.item(number), self.horizon, self.temperature
+        )
 
     def add(self, tally: np.ndarray) -> None:
         """Take the tally (4, envs) of the next round."""

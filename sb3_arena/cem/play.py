@@ -95,7 +95,8 @@ class Player:
         while not in_play.is_over:
             rows = policy.rows(in_play.observations)
             policy.observe(rows)
-            actions = head.to_action(head.sample(head.masked(actor(rows), in_play.masks), in_play.rng))
+            outputs = actor(rows) if round_.temperature == 1 else actor(rows) / round_.temperature
+            actions = head.to_action(head.sample(head.masked(outputs, in_play.masks), in_play.rng))
             observations, rewards, dones, infos = env.step(actions)
             in_play.observations, in_play.masks = observations, self.mask_reader.read(observations, infos, dones)
             in_play.returns += self.vec_normalize.get_original_reward() if self.vec_normalize else rewards

@@ -45,7 +45,7 @@ class MlpPolicy(DensePolicy):
         log_std_init: float = -1.5,
         later_layer_scale: float = 0.6,
         bias_scale: float = 0.15,
-        logit_scale: float = 5.0,
+        logit_scale: float = 24.0,
         offset_scale: float = 0.15,
         log_std_scale: float = 0.1,
         pass_through_gain: float = 1.0,

@@ -10,7 +10,7 @@ default:
 
 # The start angle sways a score more than the policy does, so a generation needs many episodes.
 Pendulum-v1:
-  pop_size: {low: 32, high: 256, log: true}
+  pop_size: {low: 96, high: 384, log: true}
   initial_std: {low: 0.7, high: 3, log: true}
   extra_noise_std: {low: 0.3, high: 2, log: true}
   noise_multiplier: {low: 0.97, high: 1}
