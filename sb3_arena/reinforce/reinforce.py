@@ -399,10 +399,11 @@ class REINFORCE(ArenaAlgorithm):
         for name, source in ("rows", "observations"), ("rewards", "rewards"):
             check_finite(f"the env's {source}, in an episode that ended by step {self.num_timesteps}", new[name])
         if self.alive_bonus_share:
+            typical = alive_bonus(new["rewards"][~new["is_last"]])
             if self._n_updates == 0 and not self.time_limit:
-                self.alive_bonus = alive_bonus(new["rewards"][~new["is_last"]])
+                self.alive_bonus = typical
             share = self.alive_bonus_share * 0.5 ** (self._n_updates / self.alive_bonus_half_life)
-            new["rewards"] -= share * new["rewards"].clip(0, self.alive_bonus)  # A paid step stays paid.
+            new["rewards"] -= share * min(self.alive_bonus, typical)  # Staying alive must never become a cost.
         log_probs = self.policy.head.log_prob(th.from_numpy(new.pop("outputs")), th.from_numpy(new["choices"]))
         returns = discounted_sums(new["rewards"], new["is_last"], self.discount)
         new.update(log_probs=log_probs.numpy(), returns=returns, values=np.zeros_like(returns))

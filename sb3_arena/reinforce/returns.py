@@ -43,5 +43,5 @@ def standardized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def alive_bonus(rewards: np.ndarray) -> float:
-    """What a typical step of random play is paid. 0 if that is all there is, as then it is the goal."""
+    """What a typical one of these steps is paid. 0 if that is all there is, as then it is the goal."""
     return max(float(np.median(rewards)), 0.0) if len(rewards) and rewards.min() < rewards.max() else 0.0
