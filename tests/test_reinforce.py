@@ -11,7 +11,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
 from sb3_arena import REINFORCE, make_vec_env
-from sb3_arena.common.heads import Gaussian
 from sb3_arena.common.threads import torch_threads
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
@@ -60,12 +59,6 @@ def test_clipped_importance_weights_by_hand():
     ratios, advantages = th.tensor([1.1, 1.5, 0.5, 0.9, 0.5, 1.5, 50]), th.tensor([2.0, 2, 2, -2, -2, -2, -2])
     weights = losses.importance_weights(ratios.log(), th.zeros(7), advantages, clip_range=0.2, max_ratio=3)
     th.testing.assert_close(weights, th.tensor([1.1, 0, 0.5, 0.9, 0, 1.5, 3]))
-
-
-def test_the_bound_loss_by_hand():
-    head = Gaussian(spaces.Box(np.float32([10, 0]), np.float32([20, np.inf])))
-    means = th.tensor([[0.5, 7], [3, -1], [-1.5, 0]])
-    assert losses.bound_loss(head, th.cat([means, th.zeros(3, 2)], 1)).tolist() == [0, 5, 0.25]
 
 
 def test_the_kl_estimate_is_exact_on_average():

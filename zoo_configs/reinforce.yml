@@ -41,7 +41,6 @@ MountainCarContinuous-v0:
   clip_range: 0.2
   ent_coef: 0.01
   batch_size: 4096
-  bound_coef: 0
   target_kl: .inf
   normalize_advantage: false
   policy_kwargs: {net_arch: [64], value_lr_scale: 3, log_std_init: 0.5}

@@ -172,9 +172,6 @@ class Gaussian(Head):
         # Each has the shape of a batch of one, which numpy is quickest with when there is one env.
         self.scale = [np.asarray(each, centre.dtype)[None] for each in (centre, reach, space.low, space.high)]
         self._batch_shape = (-1, *space.shape)
-        #: The least and the greatest choice that is not clipped, (2, values).
-        bounds = (np.array([space.low, space.high], float) - centre) / np.where(reach > 0, reach, 1)
-        self.choice_bounds = bounds.reshape(2, -1).clip(-1e30, 1e30).astype(np.float32)
 
     def mode(self, outputs: Any, xp: Any = np) -> Any:
         return outputs[:, : self.n_outputs]

@@ -2,7 +2,7 @@
 
 import torch as th
 
-from sb3_arena.common.heads import Gaussian, Head
+from sb3_arena.common.heads import Head
 
 
 def policy_loss(log_probs: th.Tensor, advantages: th.Tensor) -> th.Tensor:
@@ -35,16 +35,6 @@ def logit_loss(logits: th.Tensor) -> th.Tensor:
     A logit far out of reach is one that a mask or a subclass has ruled out, and is left alone.
     """
     return logits.where(logits.abs() < 100, 0).square().mean(1)
-
-
-def bound_loss(head: Gaussian, outputs: th.Tensor) -> th.Tensor:
-    """The squared distance of the mean from the allowed actions.
-
-    Beyond a bound every sample is clipped to the same action, so no return can tell the mean to come back.
-    """
-    means = head.mode(outputs, th)
-    low, high = th.as_tensor(head.choice_bounds, device=means.device)
-    return th.nn.functional.mse_loss(means, means.detach().clamp(low, high), reduction="none").sum(1)
 
 
 def mask_loss(head: Head, outputs: th.Tensor, unmasked_outputs: th.Tensor) -> th.Tensor:

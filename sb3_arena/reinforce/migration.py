@@ -12,7 +12,7 @@ def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> No
     """Settings that format 1 lacked get the values under which the model learns as it did."""
     entries.update(steps_growth=0.0, target_kl=math.inf, normalize_advantage=False, logit_coef=0.0, search_after=0)
     entries.update(max_episode_steps=10_000, max_ratio=3.0, min_revalued_weight=0.55, gamma_within_limit=False)
-    entries.update(alive_bonus_share=0.0, bound_coef=0.0)
+    entries.update(alive_bonus_share=0.0)
     if entries.get("vf_coef") == 0 and entries.get("baseline") == "value":
         # The value was never trained, and stayed at the mean return.
         entries.update(baseline="mean", gae_lambda=1.0)

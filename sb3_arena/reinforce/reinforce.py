@@ -11,7 +11,6 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_choice, check_count, check_finite, check_flag, check_number
 from sb3_arena.common.features import as_batch
-from sb3_arena.common.heads import Gaussian
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.threads import threads_sized_for
 from sb3_arena.envs.make import resolve_env
@@ -60,7 +59,6 @@ class REINFORCE(ArenaAlgorithm):
     :param target_kl: * the KL divergence by which an update should move the policy (0.035). Infinity is off.
     :param normalize_advantage: * standardise the advantages over the store (True).
     :param logit_coef: * the weight of the squared logits in the loss (0.003). It keeps every discrete action in reach.
-    :param bound_coef: * the weight of the loss that keeps the mean of a Box action within its bounds (0.05).
     :param search_after: * if no return has differed from another after this many steps (1000), there is no gradient
         to follow, so each update draws a new policy at random until one does. 0 is off.
     :param gamma_within_limit: * lower the discount so that `1 / (1 - gamma)` is within the env's time limit (True).
@@ -116,7 +114,6 @@ class REINFORCE(ArenaAlgorithm):
         target_kl: float | None = None,
         normalize_advantage: bool | None = None,
         logit_coef: float | None = None,
-        bound_coef: float | None = None,
         search_after: int | None = None,
         gamma_within_limit: bool | None = None,
         alive_bonus_share: float | None = None,
@@ -156,7 +153,6 @@ class REINFORCE(ArenaAlgorithm):
         self.target_kl = given_or_default("target_kl", target_kl)
         self.normalize_advantage = given_or_default("normalize_advantage", normalize_advantage)
         self.logit_coef = given_or_default("logit_coef", logit_coef)
-        self.bound_coef = given_or_default("bound_coef", bound_coef)
         self.search_after = given_or_default("search_after", search_after)
         self.gamma_within_limit = given_or_default("gamma_within_limit", gamma_within_limit)
         self.alive_bonus_share = given_or_default("alive_bonus_share", alive_bonus_share)
@@ -186,7 +182,7 @@ class REINFORCE(ArenaAlgorithm):
             check_number("learning_rate", self.learning_rate, least=0)
         for name in "gamma", "min_revalued_weight", "alive_bonus_share":
             check_number(name, getattr(self, name), least=0, most=1)
-        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "bound_coef", "mask_coef":
+        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "mask_coef":
             check_number(name, getattr(self, name), least=0)
         for name in "n_episodes", "max_episode_steps", "alive_bonus_half_life":
             check_count(name, getattr(self, name))
@@ -375,10 +371,8 @@ class REINFORCE(ArenaAlgorithm):
                 loss = loss.add(value_loss, alpha=self.vf_coef)
             if self.ent_coef:
                 loss = loss.sub(head.entropy(outputs), alpha=self.ent_coef)
-            if self.logit_coef and not isinstance(head, Gaussian):
+            if self.logit_coef and not head.n_log_stds:
                 loss = loss.add(losses.logit_loss(outputs), alpha=self.logit_coef)
-            if self.bound_coef and isinstance(head, Gaussian):
-                loss = loss.add(losses.bound_loss(head, outputs), alpha=self.bound_coef)
             if self.mask_coef and "masks" in batch:
                 loss = loss.add(losses.mask_loss(head, outputs, unmasked_outputs), alpha=self.mask_coef)
             loss = loss.dot(th.as_tensor(shares, device=loss.device))
