@@ -144,7 +144,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "logit_coef": 0.003,
         "search_after": 1000,
         "gamma_within_limit": True,
-        "alive_bonus_share": 0.8,
+        "alive_bonus_share": 0.9,
     }
 
     def __init__(

@@ -63,7 +63,7 @@ class REINFORCE(ArenaAlgorithm):
         to follow, so each update draws a new policy at random until one does. 0 is off.
     :param gamma_within_limit: * lower the discount so that `1 / (1 - gamma)` is within the env's time limit (True).
     :param alive_bonus_share: * what the first episodes were paid for each step, before they failed, makes standing
-        still a trap. This share of it is taken off the rewards (0.8).
+        still a trap. This share of it is taken off the rewards (0.9).
     :param alive_bonus_half_life: the number of updates in which that share halves.
     :param max_episode_steps: an episode is learned from in parts of this length, so that it need not ever end.
     :param max_ratio: the cap on an importance ratio.
