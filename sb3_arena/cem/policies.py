@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,26 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from torch import nn
 
 from sb3_arena.common.checks import check_number, hidden_layers
+from sb3_arena.common.compiled import compiled
 from sb3_arena.common.encoding import saved_as
 from sb3_arena.common.features import count_one_hots
-from sb3_arena.networks.layers import Function, as_layers, has_hooks, in_numpy, run_layers
+from sb3_arena.networks.layers import Function, has_hooks, in_numpy
 from sb3_arena.networks.mlp import Mlp, NetArch
 from sb3_arena.networks.policies import DensePolicy
+
+
+@partial(compiled, reorder_sums=True)
+def _run_layer(inputs: np.ndarray, candidates: np.ndarray, weights_at: int, biases_at: int, size: int) -> np.ndarray:
+    """inputs (n, inputs) -> (n, size), through the layer that each of n candidates holds from the given columns on."""
+    n_rows, n_inputs = inputs.shape
+    outputs = np.empty((n_rows, size), np.float32)
+    for row in range(n_rows):
+        for unit in range(size):
+            weights, total = candidates[row, weights_at + unit * n_inputs :], candidates[row, biases_at + unit]
+            for i in range(n_inputs):
+                total += weights[i] * inputs[row, i]
+            outputs[row, unit] = total
+    return outputs
 
 
 @saved_as("CEM MlpPolicy")
@@ -100,16 +116,19 @@ class MlpPolicy(DensePolicy):
             actors = [self._with_weights(weights).actor() for weights in candidates]
             return lambda rows: np.concatenate([actor(row[None]) for actor, row in zip(actors, rows, strict=True)])
 
-        stacked, begin = dict[th.Tensor | None, np.ndarray](), 0
+        columns, n_weights = dict[th.Tensor | None, slice](), 0
         for parameter in self.parameters():
-            stacked[parameter] = candidates[:, begin : begin + parameter.numel()].reshape(-1, *parameter.shape)
-            begin += parameter.numel()
-        layers, activation = as_layers([stacked[parameter] for parameter in parts[0]]), in_numpy(parts[1])
-        features, log_stds = self.features, stacked.get(self.log_std)
+            columns[parameter] = slice(n_weights, n_weights := n_weights + parameter.numel())
+        weights, biases = parts[0][::2], parts[0][1::2]
+        layers = [(columns[w].start, columns[b].start, len(b)) for w, b in zip(weights, biases, strict=True)]
+        features, activation = self.features, in_numpy(parts[1])
+        log_stds = None if self.log_std is None else candidates[:, columns[self.log_std]]
 
         def act(rows: np.ndarray) -> np.ndarray:
-            outputs = run_layers(features(rows)[:, None], layers, activation)[:, 0]
-            return outputs if log_stds is None else np.concatenate([outputs, log_stds], 1)
+            values = features(rows)
+            for depth, layer in enumerate(layers):
+                values = _run_layer(activation(values) if depth else values, candidates, *layer)
+            return values if log_stds is None else np.concatenate([values, log_stds], 1)
 
         return act
 

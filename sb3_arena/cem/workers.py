@@ -1,6 +1,7 @@
 """Playing rounds in other processes, each on a copy of the env, and counting their steps as if they were made here."""
 
 import copy
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -8,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_arena.cem.generation import Generation, Round
@@ -39,6 +40,15 @@ class Played(NamedTuple):
     statistics: np.ndarray | None
 
 
+def _seed_global_generators(seed: int) -> None:
+    """Those that an env may draw from. `th.manual_seed` is slow: it formats a stack trace for each kind of GPU."""
+    random.seed(seed)
+    np.random.seed(seed)
+    th.default_generator.manual_seed(seed)
+    if th.cuda.is_initialized():
+        th.cuda.manual_seed_all(seed)
+
+
 class Worker:
     """What runs in each process. A round is decided by its arguments alone, not by what this worker played before."""
 
@@ -53,7 +63,7 @@ class Worker:
             player.monitor.log = None  # The learner writes the file.
         if normalizer is not None and statistics is not None:
             normalizer.statistics = statistics.copy()
-        set_random_seed(round_.seed)
+        _seed_global_generators(round_.seed)
         in_play, all_rewards, last_infos = player.start(round_.seed, seeds_env=True), list[np.ndarray](), {}
         for _, _, rewards, dones, infos, _ in player.play(round_, in_play):
             if len(ended := dones.nonzero()[0]):
