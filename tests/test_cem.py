@@ -1,4 +1,6 @@
+import sys
 import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,7 +17,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.cem.distribution import alive_bonus, correlation, draw, parent_shares, refit, twins
 from sb3_arena.common.normalizer import Normalizer
+from sb3_arena.envs import UnityVecEnv
 from tests.toy_envs import Probe
+from tests.unity_player import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:No generation ended")
 
@@ -267,6 +271,24 @@ def test_sampled_actions_find_a_rare_reward():
     assert evaluate_policy(CEM("MlpPolicy", Corridor(), seed=0).learn(15_000), make_vec_env(Corridor), 1)[0] == 1
 
 
+@pytest.mark.parametrize(("space", "n_decayed"), [(spaces.Discrete(7), 7 * 16), (spaces.Box(0, 1, (7,)), 0)])
+def test_only_the_weights_of_discrete_states_are_forgotten(space, n_decayed):
+    env = gym.wrappers.TransformObservation(Corridor(), lambda _: space.sample(), space)
+    model = CEM("MlpPolicy", env, initial_std=1e-9, max_episode_steps=1, one_hot_decay=0.25, seed=0)
+    model.policy.load_from_vector(np.ones_like(model.std))
+    weights = model.learn(32).policy.parameters_to_vector()
+    np.testing.assert_allclose(weights[:n_decayed], 0.75**2, rtol=1e-5)
+    np.testing.assert_allclose(weights[n_decayed:], 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("max_temperature", "extra_std"), [(50, 0.4), (1, 0.1)])
+def test_extra_noise_does_not_fade_while_temperatures_are_tried(max_temperature, extra_std):
+    settings = {"extra_noise_std": 0.4, "noise_multiplier": 0.5, "std_smoothing": 0, "max_temperature": max_temperature}
+    model = CEM("MlpPolicy", Corridor(), pop_size=2, max_episode_steps=1, seed=0, **settings).learn(4)
+    model.std[:] = 0  # The parents then add no spread of their own.
+    np.testing.assert_allclose(model.learn(2).std, extra_std * model.policy.search_scales(), rtol=1e-5)
+
+
 def test_learns_a_continuous_action_within_its_bounds():
     env = Probe(action_space=spaces.Box(10, 20, (1,)), length=3, reward=lambda _, action: -abs(action[0] - 17))
     model = CEM("MlpPolicy", env, seed=0).learn(6000)
@@ -334,3 +356,10 @@ def test_memory_stays_near_one_copy_of_the_population():
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         CEM("MlpPolicy", gym.make("CartPole-v1"), **settings)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The stand-in is laid out as a Linux build.")
+def test_trains_to_the_end_on_an_open_unity_env(tmp_path):
+    with closing(UnityVecEnv(build(tmp_path, size=3))) as env:
+        model = CEM("MlpPolicy", env, pop_size=6, seed=0).learn(300)
+    assert model.num_timesteps == 300 and model._n_updates > 1

@@ -59,7 +59,10 @@ class CEM(ArenaAlgorithm):
     :param horizon_growth: how many steps the horizon gains in each generation. It doubles if the best tie at it.
     :param max_episode_steps: the horizon's limit, which is where an episode that never ends is cut.
     :param max_temperature: while all candidates tie and have gained nothing, each generation divides its logits by a
-        random number up to this, so that discrete actions vary enough to meet a rare reward. 1 turns that off.
+        random number up to this, so that discrete actions vary enough to meet a rare reward, and the extra spread
+        does not shrink. 1 turns that off.
+    :param one_hot_decay: for discrete observations, the share of the first layer's weights that each generation
+        forgets. It fades as the extra spread does.
     """
 
     kind = "CEM"
@@ -78,6 +81,7 @@ class CEM(ArenaAlgorithm):
         "alive_bonus_offset": 0.0,
         "initial_horizon": None,
         "max_temperature": 1.0,
+        "one_hot_decay": 0.0,
     }
     state_names = (
         "std",
@@ -87,6 +91,7 @@ class CEM(ArenaAlgorithm):
         "first_score",
         "luck",
         "temperature",
+        "n_stuck",
         "generation",
         "in_play",
     )
@@ -96,6 +101,7 @@ class CEM(ArenaAlgorithm):
     mean_offset: np.ndarray
     horizon_gain: int
     temperature: float
+    n_stuck: int
     generation: Generation | None
     in_play: InPlay | None
     _check_spaces = staticmethod(check_spaces)
@@ -132,6 +138,7 @@ class CEM(ArenaAlgorithm):
         horizon_growth: int = 10,
         max_episode_steps: int = 10_000,
         max_temperature: float = 50.0,
+        one_hot_decay: float = 0.02,
     ) -> None:
         self.pop_size, self.n_top, self.n_eval_episodes = pop_size, n_top, n_eval_episodes
         self.initial_std, self.extra_noise_std, self.noise_multiplier = initial_std, extra_noise_std, noise_multiplier
@@ -140,6 +147,7 @@ class CEM(ArenaAlgorithm):
         self.alive_bonus_offset, self.alive_bonus_share = alive_bonus_offset, alive_bonus_share
         self.initial_horizon, self.horizon_growth = initial_horizon, horizon_growth
         self.max_episode_steps, self.max_temperature = max_episode_steps, max_temperature
+        self.one_hot_decay = one_hot_decay
         self.n_workers, self.start_method = n_workers, start_method
         self._check_settings()
         super().__init__(
@@ -220,7 +228,7 @@ class CEM(ArenaAlgorithm):
         """Fit the distribution to the best candidates, and move the policy towards its mean."""
         rewards, steps, n_episodes, n_cuts = generation.tally
         scores, lengths = rewards / n_episodes, steps / n_episodes
-        fading = self.noise_multiplier**self._n_updates
+        fading = self.noise_multiplier ** (self._n_updates - self.n_stuck)
         if self._n_updates == 0:
             self.alive_bonus, self.first_score = alive_bonus(scores, lengths), float(scores.mean())
 
@@ -228,6 +236,8 @@ class CEM(ArenaAlgorithm):
         shares = parent_shares(objectives, self.n_top or len(scores) // 2, self.weighted_parents)
         extra_std = self._spreads()[1] * fading
         mean, self.std = refit(generation.candidates, shares, self.std, extra_std * self._scales, self.std_smoothing)
+        # Under noisy scores a state's own weights drift, until no candidate tries another action there.
+        mean[self._one_hot_weights] *= 1 - self.one_hot_decay * fading
         mean = np.where(self._scales > 0, mean, generation.mean)
 
         # One generation's mean is a noisy estimate, so the policy trails it.
@@ -244,6 +254,7 @@ class CEM(ArenaAlgorithm):
         # Some rare rewards are met by steady actions and others by varied ones. A temperature that helps cools slowly.
         is_stuck = scores.min() == scores.max() <= self.first_score and self.policy.log_std is None
         self.temperature = self.max_temperature ** self.rng.random() if is_stuck else max(self.temperature / 1.03, 1.0)
+        self.n_stuck += bool(is_stuck and self.max_temperature > 1)
         self.generation = None
         self._n_updates += 1
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -293,7 +304,7 @@ class CEM(ArenaAlgorithm):
             check_count(name, getattr(self, name))
         for name in "zero_policy", "mirrored", "weighted_parents":
             check_flag(name, getattr(self, name))
-        for name in "noise_multiplier", "std_smoothing", "averaged_share", "alive_bonus_share":
+        for name in "noise_multiplier", "std_smoothing", "averaged_share", "alive_bonus_share", "one_hot_decay":
             check_number(name, getattr(self, name), least=0, most=1)
         check_count("horizon_growth", self.horizon_growth, least=0)
         check_number("max_temperature", self.max_temperature, least=1)
@@ -327,9 +338,9 @@ class CEM(ArenaAlgorithm):
         self._checked_size()
         if self.zero_policy:
             self.policy.start_at_zero()
-        self._scales = self.policy.search_scales()
+        self._scales, self._one_hot_weights = self.policy.search_scales(), self.policy.one_hot_weights()
         self.std = self._spreads()[0] * self._scales
-        self.mean_offset, self.temperature = np.zeros_like(self.std), 1.0
+        self.mean_offset, self.temperature, self.n_stuck = np.zeros_like(self.std), 1.0, 0
         self.horizon_gain, self.alive_bonus, self.first_score, self.luck = 0, 0.0, 0.0, 0.0
         self.generation = self.in_play = None
 

@@ -23,7 +23,7 @@ def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> No
     """Settings that format 1 lacked get the values under which the model learns as it did."""
     entries.pop("generation", None)
     entries.pop("players", None)
-    entries.update(mirrored=False, weighted_parents=False, std_smoothing=0.0, averaged_share=0.0)
+    entries.update(mirrored=False, weighted_parents=False, std_smoothing=0.0, averaged_share=0.0, one_hot_decay=0.0)
     longest = max((episode["l"] for episode in entries.get("ep_info_buffer") or ()), default=0)
     entries.update(initial_horizon=None, max_temperature=1.0, max_episode_steps=max(10 * longest, 10_000))
     if entries.get("n_top") is None:

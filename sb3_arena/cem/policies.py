@@ -79,6 +79,10 @@ class MlpPolicy(DensePolicy):
     def _layers(self) -> list[nn.Linear]:
         return [layer for layer in self.net.modules() if isinstance(layer, nn.Linear)]
 
+    def _one_hot_layer(self) -> nn.Linear | None:
+        reads_rows = self.features_extractor is None and self.normalizer is None
+        return next(iter(self._layers()), None) if reads_rows and count_one_hots(self.observation_space) else None
+
     def _gain(self, layer: nn.Module) -> float:
         return self.logit_scale if self.log_std is None and [layer] == self._layers()[-1:] else 1.0
 
@@ -98,8 +102,8 @@ class MlpPolicy(DensePolicy):
         for module in self.modules():
             own = list(module.parameters(recurse=False))
             n_inputs = max((math.prod(parameter.shape[1:]) for parameter in own), default=1)
-            if [module] == layers[:1] and self.features_extractor is None and self.normalizer is None:
-                n_inputs = count_one_hots(self.observation_space) or n_inputs  # The other inputs are 0.
+            if module is self._one_hot_layer():
+                n_inputs = count_one_hots(self.observation_space)  # The other inputs are 0.
             unit = self._gain(module) / math.sqrt(n_inputs) * (self.later_layer_scale if module in layers[1:] else 1)
             units.update((parameter, unit if parameter.ndim > 1 else unit * self.bias_scale) for parameter in own)
         if self.log_std is not None:
@@ -107,6 +111,11 @@ class MlpPolicy(DensePolicy):
             units.update((layer.bias, self.offset_scale) for layer in layers[-1:])
         scales = [np.full(each.numel(), units[each] * each.requires_grad, np.float32) for each in self.parameters()]
         return np.concatenate(scales)
+
+    def one_hot_weights(self) -> np.ndarray:
+        """For each weight, whether it is the first layer's for one value of a discrete observation."""
+        table = None if (layer := self._one_hot_layer()) is None else layer.weight
+        return np.concatenate([np.full(each.numel(), each is table) for each in self.parameters()])
 
     def population_actor(self, candidates: np.ndarray) -> Function:
         """Rows -> the head's outputs, with row i run through the network whose weights are row i of `candidates`."""
