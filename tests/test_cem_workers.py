@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -168,3 +169,19 @@ def test_no_worker_outlives_a_killed_parent_even_in_the_middle_of_a_step():
     while any(map(is_alive, workers)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not any(map(is_alive, workers))
+
+
+class GlobalLuck(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, random.random() + np.random.rand() + th.rand(1).item(), True, False, {}
+
+
+def test_a_seed_decides_an_env_that_draws_from_the_global_generators():
+    two, three = (CEM("MlpPolicy", GlobalLuck(), n_workers=n, seed=0).learn(32) for n in (2, 3))
+    assert [episode["r"] for episode in two.ep_info_buffer] == [episode["r"] for episode in three.ep_info_buffer]
+    assert len({episode["r"] for episode in two.ep_info_buffer}) == 16  # Twins share a seed.
