@@ -493,7 +493,7 @@ def test_noise_keeps_a_deviation_of_one(persistence):
     ],
 )
 def test_rivals_serve_themselves_and_a_team_holds_back(settings, pull):
-    model = small(Tug(), **settings, saturation_penalty=0.01, updates_per_step=1).learn(450)
+    model = small(Tug(), **settings, saturation_penalty=0.01, updates_per_step=1).learn(650)
     cues = np.array(list(itertools.product([-1, 1], repeat=3)), np.float32)[..., None]
     np.testing.assert_allclose(model.predict(cues)[0] * cues, pull, atol=0.6)
 

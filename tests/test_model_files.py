@@ -124,7 +124,7 @@ def box(*shape):
     [
         ({"policy_kwargs": {"net_arch": [9000, 9000]}}, "more weights than it holds"),
         ({"policy_kwargs": {"net_arch": [{"pi": [10**9]}]}}, "more weights than it holds"),
-        ({"pop_size": 10**9}, "pop_size is 1000000000, and the limit"),
+        ({"pop_size": 10**9}, "pop_size is 1,000,000,000, and the limit"),
         ({"n_envs": 10**30}, "n_envs is .*, and the limit"),
         ({"observation_space": box(10**5, 10**5)}, "spaces of more than 16,777,216 values"),
         ({"spare": [box(2**22)] * 100}, "spaces of more than"),
