@@ -46,15 +46,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
-def target_table(targets: Iterable[tuple[str, str, str, bool]]) -> str:
-    """Rows of what is measured, its target, the figure, and whether that meets the target."""
-    return table(("", "Target", "Measured", ""), [(*cells, verdict(met)) for *cells, met in targets])
-
-
 def peak_megabytes() -> float:
     """This process's largest resident size so far. Unlike getrusage's, it does not start from the parent's."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
