@@ -1,6 +1,7 @@
 """Train any model until fresh episodes average a score, with evaluation off the clock."""
 
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -91,7 +92,8 @@ def act(model: BaseAlgorithm, observations: list) -> np.ndarray:
         batch = {str(i): column for i, column in enumerate(batch.T)}
     if normalizer := model.get_vec_normalize_env():
         batch = normalizer.normalize_obs(batch)
-    return model.predict(batch, deterministic=True)[0]
+    with warnings.catch_warnings(action="ignore"):  # Taxi is played without its masks, which ours warn of.
+        return model.predict(batch, deterministic=True)[0]
 
 
 class Finished(Exception):

@@ -77,13 +77,18 @@ def _our_table() -> str:
     for (env_id, goal, name, variant), runs in sorted(
         groups.items(), key=lambda item: (item[0][0] in UNSEEN_TASKS, item[0][0] not in TASKS, item[0])
     ):
-        task = env_id.rpartition(":")[2] + " (unseen)" * (env_id in UNSEEN_TASKS) + f", {variant}" * (variant != "plain")
+        task = (
+            env_id.rpartition(":")[2] + " (unseen)" * (env_id in UNSEEN_TASKS) + f", {variant}" * (variant != "plain")
+        )
         holding = _count(run["later_score"] >= goal for run in runs if run["later_score"] is not None)
         score = f"{np.median([run['score'] for run in runs]):,.5g}"
         reached = _count(run["reached"] for run in runs)
         rows.append((task, f"{goal:,g}", name, reached, Median.of(runs), Median.of(runs, "steps"), score, holding))
     if not rows:
         return ""
+    envpool = bool(OUR_RUNS.find(variant="envpool")) * (
+        " An \"envpool\" row trains on EnvPool's env and is scored on Gymnasium's. No peer was given that env."
+    )
     others = {key.rpartition(":")[2]: task for key, task in (SMALL_TASKS | UNSEEN_TASKS).items()}
     counts = ", ".join(f"{key} {task.n_episodes:,}" for key, task in others.items() if task.n_episodes > 20)
     return f"""### Ours
@@ -92,8 +97,7 @@ def _our_table() -> str:
 
 No default was chosen on the unseen tasks, and they were run once. Shop and Ferry are [our own](../benchmarks/own_envs.py).
 Where 20 episodes would pass a poor policy by luck, more are played: {counts}.
-"Other units" scales each observed value by a factor of its own, from 1/100 to 100, and moves its zero. An "envpool" row trains on
-EnvPool's env and is scored on Gymnasium's. No peer was given that env, so the row is no comparison."""
+"Other units" scales each observed value by a factor of its own, from 1/100 to 100, and moves its zero.{envpool}"""
 
 
 def _peer_table(peer_runs: Rows) -> str:
@@ -122,8 +126,8 @@ and gives up when its mean is hopelessly short. "Over" marks a median that rests
 Ours are timed from building the model: with workers by the wall clock, and otherwise in CPU seconds on one core, with the other
 in use. A peer's run is counted in steps and CPU seconds, on one core of a busy
 machine. Its time is those steps over its best rate on two idle cores, or those CPU seconds if they are fewer. The rate is taken over
-a few seconds at the start of training, and leaves out compilation and the random warm-up. Where SB3's PPO, TD3 or SAC has no row, SBX
-stands for it: in short runs on MuJoCo its PPO was somewhat quicker a step, and its TD3 and SAC about twice as quick.
+a few seconds at the start of training, and leaves out compilation and the random warm-up. Where SB3's PPO or SAC has no row, SBX
+stands for it: in short runs on MuJoCo its PPO was somewhat quicker a step, and its SAC about twice as quick. TD3 was not raced.
 
 The runs are in `benchmarks/results/`. `python -m benchmarks.suite --help` tells how to measure any of them again, or another task.""",
     ]
