@@ -20,7 +20,7 @@ from benchmarks.tennis_runs import (
     trained_on,
 )
 
-SEEDS = seeds(10)
+SEEDS = seeds(6)
 
 
 @cache
@@ -71,7 +71,7 @@ def holding() -> str:
     interval, last = 20_000, 3
     scores = np.array(in_processes(trained_on, [(seed, interval) for seed in SEEDS]))
     rows = [
-        (f"{interval * i:,}", _spread(column, ".2f"), f"{(column >= 2.5).sum()} of 10")
+        (f"{interval * i:,}", _spread(column, ".2f"), f"{(column >= 2.5).sum()} of {len(SEEDS)}")
         for i, column in enumerate(scores.T, 1)
     ]
     n_reached, n_held = (scores >= 2.5).any(1).sum(), (scores[:, -last:] >= 2.5).all(1).sum()
@@ -79,9 +79,9 @@ def holding() -> str:
         [
             "## Tennis: training on",
             "The `maddpg` config. Each score is the mean of 100 fresh episodes without noise, given as the median "
-            "and range of 10 seeds. The ceiling is about 2.6.",
+            f"and range of {len(SEEDS)} seeds. The ceiling is about 2.6.",
             table(("Steps", "Score", "Seeds at 2.5 or more"), rows),
-            f"{n_reached} of 10 seeds reach 2.5, and {n_held} are there at each of the last {last} evaluations.",
+            f"{n_reached} of {len(SEEDS)} seeds reach 2.5, and {n_held} are there at each of the last {last} evaluations.",
         ]
     )
 
@@ -106,7 +106,7 @@ def ablations() -> str:
     return "\n\n".join(
         [
             "## Tennis: flipping and noise decay",
-            "One change to the defaults at a time, on the same 10 seeds. Without decay the noise keeps its first "
+            "One change to the defaults at a time, on the same seeds. Without decay the noise keeps its first "
             "standard deviation. A ratio above 1 means that the feature helps; brackets hold its 95% bootstrap interval.",
             table(("", "On: solved", "episodes", "Off: solved", "episodes", "Episodes, off over on"), rows),
             f"![The mean of the last {WINDOW} episodes]({plot_curves('tennis_ablations', panels, 'Episodes')})",
