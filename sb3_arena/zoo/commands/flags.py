@@ -1,0 +1,110 @@
+"""The flags that several commands share: those that describe a config, and those that pick a trained agent."""
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sb3_arena import zoo
+from sb3_arena.common.checks import check_sizes
+from sb3_arena.zoo.configs.algorithms import ALGORITHMS, check_algorithm
+
+if TYPE_CHECKING:
+    from sb3_arena.zoo.configs.config import Config
+    from sb3_arena.zoo.runs.experiment import Experiment
+
+
+def whole_number(text: str) -> int:
+    """Also takes ``1e5`` and ``100_000``."""
+    if not float(text).is_integer():
+        raise ArgumentTypeError(f"{text} is not a whole number")
+    return int(float(text))
+
+
+PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY:VALUE"}
+COUNT: dict[str, Any] = {"type": whole_number, "metavar": "N"}
+SWITCH: dict[str, Any] = {"action": "store_true"}
+CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_timesteps")
+
+
+def add_config_flags(parser: ArgumentParser) -> None:
+    """The flags that ``config_from`` turns into a config."""
+    add = parser.add_argument_group("what to train").add_argument
+    add("--algo", type=str.lower, help=", ".join(ALGORITHMS))
+    add("--env", help="a Gymnasium id, module:Id-v0, envpool:ID, unity:PATH or pettingzoo:MODULE")
+    add("-conf", "--conf-file", metavar="FILE", help="a YAML config (default: the algorithm's own)")
+    add("-params", "--hyperparams", help="values to lay over the config", **PAIRS)
+    add("-n", "--n-timesteps", type=whole_number, metavar="N", help="the budget (default: the config's)")
+    add("--env-kwargs", help="laid over the config's env_kwargs", **PAIRS)
+    add("--gym-packages", nargs="+", action="extend", metavar="MODULE", help="modules that register envs")
+
+
+def read_config_flags(args: Namespace) -> dict[str, Any]:
+    """Those of ``add_config_flags``, parsed, and checked as far as they can be without the seconds torch takes."""
+    from sb3_arena.zoo.configs.expressions import parse_pairs
+    from sb3_arena.zoo.configs.yaml_file import read_yaml
+
+    flags: dict[str, Any] = {key: getattr(args, key, None) for key in CONFIG_FLAGS}
+    if not flags["algo"] or not flags["env"]:
+        raise ValueError(f"Say what to {args.command}, as in: --algo cem --env CartPole-v1")
+    check_algorithm(flags["algo"])
+    flags.update({key: parse_pairs(flags[key]) for key in ("hyperparams", "env_kwargs")})
+    path = Path(flags["conf_file"] or "")
+    sections = read_yaml(path) if path.suffix in (".yml", ".yaml") and path.is_file() else {}
+    section = sections.get(flags["env"], sections.get("default", sections))
+    check_sizes((section if isinstance(section, dict) else {}) | flags["hyperparams"])
+    return flags
+
+
+def config_from(args: Namespace) -> "Config":
+    """The checked config that the flags describe."""
+    from sb3_arena.zoo.configs.classes import import_packages
+
+    algo, env_id, conf_file, changes, env_changes, n_timesteps = read_config_flags(args).values()
+    if n_timesteps not in (None, -1):
+        changes["n_timesteps"] = n_timesteps
+    import_packages(getattr(args, "gym_packages", None) or [])
+    return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
+
+
+def add_agent_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("which model (default: the final one of the latest run)")
+    add = group.add_argument
+    add("run", nargs="?", metavar="RUN", help="a run folder, or a model file in one")
+    add("--algo", type=str.lower, help="the latest run of this algorithm; with RUN, refuse any other")
+    add("--env", help="the latest run on this env; with RUN, play on this env instead of the run's own")
+    add("-f", "--folder", default="logs", help="where to look (default: logs)")
+    add("--exp-id", default=0, help="the run's number", **COUNT)
+    add("--pretrained", help="look among the agents that come with the package", **SWITCH)
+    add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="modules that register envs")
+    add("--env-kwargs", help="laid over the run's", **PAIRS)
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--load-best", help="the model with the best evaluation", **SWITCH)
+    add("--load-checkpoint", help="the model that --save-freq kept at this step", **COUNT)
+    add("--load-last-checkpoint", **SWITCH)
+
+
+def open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
+    """The model file that the flags pick, and its experiment."""
+    from sb3_arena.zoo.configs.classes import import_packages
+    from sb3_arena.zoo.configs.expressions import parse_pairs
+    from sb3_arena.zoo.runs.run_folder import PRETRAINED, RunFolder, find_run
+
+    if args.run and args.pretrained:
+        raise ValueError("Give either a run or --pretrained. Pick a pretrained agent with --env.")
+    if args.run and args.exp_id:
+        raise ValueError("Give either a run or --exp-id, which picks one.")
+    picks = args.load_best, args.load_checkpoint, args.load_last_checkpoint
+    if args.run and Path(args.run).suffix == ".zip":
+        if picks != (False, None, False):
+            raise ValueError(f"{args.run} is a model already. Name its folder, or leave out the --load flag.")
+        path = Path(args.run)
+    elif args.run:
+        path = RunFolder.open(args.run).pick_model(*picks)
+    else:
+        path = find_run(PRETRAINED if args.pretrained else args.folder, args.algo, args.env, args.exp_id).pick_model(
+            *picks
+        )
+    import_packages(args.gym_packages)
+    print(f"Model: {path}", file=sys.stderr)
+    return path, zoo.load_agent(path, args.env, parse_pairs(args.env_kwargs), algo=args.algo, **options)
