@@ -14,9 +14,22 @@ TASKS = {
     ]
 }
 
-# No default was chosen on these. Their scores were fixed beforehand: for our own two, 95% of the way from random play
-# to the env's rule of thumb.
+# No default was chosen on these. Their scores were fixed beforehand: InvertedPendulum's is Gymnasium's, and Pusher's
+# and Ant's lie well above holding still. For our own envs, here and below, it is 95% of the way from random play to
+# the env's rule of thumb.
 UNSEEN_TASKS = {
+    task.env_id: task
+    for task in [
+        Task("InvertedPendulum-v5", 950, near=300, deviation=150, cap=25),
+        Task("Pusher-v5", -40, near=-55, deviation=8, cap=25, n_episodes=50),
+        Task("Ant-v5", 1500, near=1100, deviation=500, cap=45),
+        Task("benchmarks.own_envs:Greenhouse-v0", -134, near=-250, deviation=60, cap=25, n_episodes=100),
+        Task("benchmarks.own_envs:Workshop-v0", 482, near=400, deviation=80, cap=25, n_episodes=200),
+    ]
+}
+
+# Defaults may be chosen on these too. No peer is raced on them.
+FURTHER_TASKS = {
     task.env_id: task
     for task in [
         Task("InvertedDoublePendulum-v5", 9100, near=3000, deviation=1000, cap=25),
