@@ -5,14 +5,14 @@ It needs no `unity` extra.
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_arena.common.space_notes import notes_of, with_notes
+from sb3_arena.common.labels import labels_of
 from sb3_arena.envs.unity.errors import UnityError
 
 
@@ -22,20 +22,22 @@ class UnityAgent:
 
     Its action is its continuous values and then its discrete branches.
 
-    :param behavior_names: without `?team=`. Several if agents change behaviour, or behaviours share one policy.
+    :param name: its behaviour's, without `?team=`.
     :param team: the name of its team in the roster.
     :param sensor_shapes: in Unity's order. A rank of 3 is (channels, height, width), and a size may be 0.
     :param n_continuous: the number of continuous actions.
     :param branches: the number of options in each discrete branch.
     :param byte_sensors: the sensors whose values, from 0 to 1, are observed as bytes from 0 to 255.
+    :param other_names: further behaviours, with the same sensors and actuators, that its policy also plays.
     """
 
-    behavior_names: tuple[str, ...]
+    name: str
     team: str
     sensor_shapes: tuple[tuple[int, ...], ...]
     n_continuous: int
     branches: tuple[int, ...]
     byte_sensors: tuple[int, ...] = ()
+    other_names: tuple[str, ...] = ()
 
     @cached_property
     def parts(self) -> dict[str, list[int]]:
@@ -88,16 +90,9 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
     return np.rint(values * 255).astype(np.uint8)
 
 
-def note_agents(action_space: spaces.Space, agents: Sequence[UnityAgent]) -> None:
-    """Describe `agents` on an env's action space, and so in every model that has it."""
-    notes = notes_of(action_space)
-    notes["unity"] = [asdict(agent) for agent in agents]  # In place: the spaces of wrappers share these notes.
-    with_notes(action_space, notes)
-
-
 def unity_agents(model: Any) -> list[UnityAgent]:
     """The agents that a model was made for: those of a match in the roster's order, or the one. Empty if not Unity's.
 
     :param model: any SB3 model, new or loaded, or an env.
     """
-    return [UnityAgent(**entry) for entry in notes_of(model.action_space).get("unity", ())]
+    return [UnityAgent(**entry) for entry in labels_of(model.action_space).get("behaviors", ())]

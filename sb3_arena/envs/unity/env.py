@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal
 
@@ -14,9 +15,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_arena.common.checks import check_choice, check_count, check_flag, check_number
+from sb3_arena.common.labels import labelled
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
-from sb3_arena.envs.unity.description import UnityAgent, note_agents
+from sb3_arena.envs.unity.description import UnityAgent
 from sb3_arena.envs.unity.errors import UnityError
 from sb3_arena.envs.unity.layout import Layout
 from sb3_arena.envs.unity.mlagents import import_mlagents
@@ -146,8 +148,8 @@ class UnityVecEnv(VecEnv):
         shapes, n_continuous, branches = self._stage.behavior
         pictures = tuple(sensor for sensor, shape in enumerate(shapes) if len(shape) == 3 and uint8_pictures)
         names = tuple(dict.fromkeys(team.partition("?")[0] for team in self._stage.seatings[0].teams))
-        agent = UnityAgent(names, "0", shapes, n_continuous, tuple(branches), pictures)
-        note_agents(self.action_space, [agent] * self._match_size)
+        agent = UnityAgent(names[0], "0", shapes, n_continuous, tuple(branches), pictures, names[1:])
+        self.action_space = labelled(self.action_space, behaviors=[asdict(agent)] * self._match_size)
         self._actions_shape = (n_slots, *(self.action_space.shape or ()))
         self._totals = np.zeros((n_slots, self._match_size))
         self._n_steps, self._starts, self._start_time = 0, np.zeros(n_slots, int), time.time()
