@@ -1,7 +1,6 @@
 """The zoo's run folder: where each file lies, how one is made, and how one is found."""
 
 import re
-import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 from sb3_arena.common.checks import unknown_name
 from sb3_arena.common.files import atomic_write
+from sb3_arena.common.shell import shell_command
 from sb3_arena.zoo.configs.env_ids import folder_name
 from sb3_arena.zoo.configs.yaml_file import read_yaml, write_yaml
 
@@ -118,7 +118,7 @@ class RunFolder:
         if not (self.settings / "command.txt").exists():
             with atomic_write(self.settings / "command.txt") as file:
                 program = "sb3-arena" if Path(sys.argv[0]).stem in ("sb3-arena", "__main__") else sys.argv[0]
-                file.write(shlex.join([program, *sys.argv[1:]]).encode(errors="surrogateescape") + b"\n")
+                file.write(shell_command([program, *sys.argv[1:]]).encode(errors="surrogateescape") + b"\n")
         write_yaml(self.settings / "config.yml", config)
         arguments = {**arguments, "started": self.started() or time.time()}
         # Written last, since it marks the folder as a run. rl_zoo3 needs the env_kwargs key; ours are in the config.
