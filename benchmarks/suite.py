@@ -24,7 +24,7 @@ from benchmarks.harness import seeds, write_section
 from benchmarks.peers import LIBRARIES, Peer, zoo_section
 from benchmarks.race import Judge, Task, race
 from benchmarks.records import OUR_RUNS, PEER_RATES, PEER_RUNS
-from benchmarks.tasks import SMALL_TASKS, TASKS, UNSEEN_TASKS
+from benchmarks.tasks import FURTHER_TASKS, SMALL_TASKS, TASKS, UNSEEN_TASKS
 from sb3_arena import CEM, MADDPG, REINFORCE
 
 OURS = {"CEM": CEM, "CEM, 2 workers": partial(CEM, n_workers=2), "REINFORCE": REINFORCE, "MADDPG": MADDPG}
@@ -101,7 +101,7 @@ def tasks() -> str:
         measure_ours(name, task, seeds(5), carry_on=True)
     for task, name in product(SMALL_TASKS.values(), ["CEM", "REINFORCE"]):
         measure_ours(name, task, seeds(5))
-    for task, name in product(UNSEEN_TASKS.values(), ["CEM", "REINFORCE", "MADDPG"]):
+    for task, name in product((FURTHER_TASKS | UNSEEN_TASKS).values(), ["CEM", "REINFORCE", "MADDPG"]):
         measure_ours(name, task, seeds(3))
     for name, variant in product(["CEM", "REINFORCE", "MADDPG"], ["other units", *REWARD_SCALES]):
         measure_ours(name, TASKS["LunarLanderContinuous-v3"], seeds(5), variant)
@@ -112,7 +112,8 @@ def tasks() -> str:
 
 
 def _named_tasks(words: Sequence[str]) -> list[Task]:
-    groups = {"main": TASKS.values(), "small": SMALL_TASKS.values(), "unseen": UNSEEN_TASKS.values()}
+    groups = {"main": TASKS, "small": SMALL_TASKS, "further": FURTHER_TASKS, "unseen": UNSEEN_TASKS}
+    by_id = {env_id: task for group in groups.values() for env_id, task in group.items()}
     chosen = []
     for word in words:
         env_id, _, score = word.partition("=")
@@ -120,14 +121,14 @@ def _named_tasks(words: Sequence[str]) -> list[Task]:
             size = abs(float(score))
             chosen.append(Task(env_id, float(score), near=float(score) - size / 2, deviation=size / 2, cap=60))
         else:
-            chosen += groups.get(word) or [{**TASKS, **SMALL_TASKS, **UNSEEN_TASKS}[word]]
+            chosen += groups[word].values() if word in groups else [by_id[word]]
     return chosen
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
     parser.add_argument("what", choices=["peers", "rates", "ours", "page"], help="page only rewrites the section")
-    parser.add_argument("--tasks", nargs="+", default=["main"], help="main, small, unseen, an id of those, or ID=SCORE")
+    parser.add_argument("--tasks", nargs="+", default=["main"], help="main, small, further, unseen, an id, or ID=SCORE")
     parser.add_argument("--only", nargs="+", choices=[*LIBRARIES, *OURS], help="the algorithms to measure")
     parser.add_argument("--seeds", nargs="+", type=int, help="by default, 3 for a peer and 5 for ours")
     parser.add_argument("--cap", type=float, help="seconds after which to stop a run, in place of the task's")

@@ -228,7 +228,7 @@ def test_the_file_has_no_pickle_and_no_module_names(case, tmp_path):
     with zipfile.ZipFile(tmp_path / "lr0.01.zip") as archive:
         text = archive.read("data").decode()
         assert not any(b"sb3_arena" in archive.read(name) for name in archive.namelist())
-    assert json.loads(text, parse_constant=pytest.fail)["format_version"] == 2
+    assert json.loads(text, parse_constant=pytest.fail)["format_version"] == 3
     assert "pickle" not in text
     loaded = case.cls.load(tmp_path / "lr0.01")
     assert th.equal(weights(loaded), weights(model))

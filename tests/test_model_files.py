@@ -101,7 +101,7 @@ def test_a_file_cut_short_is_named(path, share):
 def test_other_files_are_named_for_what_they_are(path):
     with pytest.raises(ValueError, match="holds a CEM, not a REINFORCE"):
         REINFORCE.load(path)
-    rewrite(path, "data", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'))
+    rewrite(path, "data", lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'))
     with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         CEM.load(path)
     A2C("MlpPolicy", "CartPole-v1").save(path)

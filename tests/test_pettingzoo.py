@@ -3,8 +3,7 @@
 import numpy as np
 import pettingzoo
 import pytest
-from mpe2 import simple_adversary_v3, simple_spread_v4
-from pettingzoo.utils import BaseParallelWrapper
+from mpe2 import simple_spread_v4
 from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -50,18 +49,9 @@ def test_a_parallel_env_keeps_its_declarations_by_module_or_registry_id(name):
     assert (env.get_attr("symmetry"), env.get_attr("cooperative")) == ([[MIRROR]], [True])
 
 
-class OneLeaves(BaseParallelWrapper):
-    def step(self, actions):
-        observations, rewards, terminations, *rest = super().step(actions)
-        return observations, rewards, {**terminations, "agent_1": True}, *rest
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (simple_spread_v4.parallel_env, "continuous_actions=True"),
-        (lambda: simple_adversary_v3.parallel_env(**CONTINUOUS), "adversary_0: 8, agent_0: 10"),
-        (lambda: OneLeaves(simple_spread_v4.parallel_env(**CONTINUOUS)), "'agent_1'] left early"),
         (lambda: simple_spread_v4.env(**CONTINUOUS), "needs a ParallelEnv"),
         (lambda: "mpe2", "has no parallel_env"),
         (lambda: "mpe3.simple_v3", "needs the module 'mpe3'"),

@@ -30,7 +30,7 @@ from sb3_arena.common.migration import upgrade_format_1
 from sb3_arena.common.position import Position
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.signatures import default_arguments
-from sb3_arena.common.vec_wrapper import TransparentWrapper, copyable
+from sb3_arena.common.vec_wrapper import TransparentWrapper, copyable, layers
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 
 _NOT_SETTINGS = {"self", "policy", "env", "device", "_init_setup_model"}
@@ -48,6 +48,7 @@ _PROGRESS = (
     "_last_original_obs",
     "_last_masks",
     "expects_masks",
+    "opponent_pool",
 )
 
 
@@ -103,6 +104,8 @@ class ArenaAlgorithm(BaseAlgorithm):
         #: Whether it was trained with masks that are not part of the observation.
         self.expects_masks = False
         self._mask_keepers: list[MaskKeeper] = []
+        #: The past selves and their ratings, if it has been trained by self-play.
+        self.opponent_pool: dict[str, Any] | None = None
         self._has_warned = False
         self._position: Position | None = None
         #: Those of the wrapper that standardised the observations in training, as of the last `save` or `load`.
@@ -259,6 +262,9 @@ class ArenaAlgorithm(BaseAlgorithm):
         check_count("stats_window_size", self.stats_window_size)
         if self.env is None:
             raise ValueError("This model has no env to learn from. Pass env= to load(), or call set_env().")
+        for layer in layers(self.env):
+            if hasattr(type(layer), "connect"):  # Self-play draws its opponents from the learner's past selves.
+                layer.connect(self)
         # With no position, the model was loaded or given an env with `force_reset=False`, on the user's word.
         if reset_num_timesteps if self._position is None else self._position.has_moved(self.env):
             self._last_obs = None
@@ -357,7 +363,11 @@ class ArenaAlgorithm(BaseAlgorithm):
 
     @staticmethod
     def _upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
-        """Turn what a file of format 1 holds into today's form, in place."""
+        """Turn what a file of format 1 holds into format 2, in place."""
+
+    @staticmethod
+    def _upgrade_format_2(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
+        """Turn what a file of format 2 holds into format 3, in place."""
 
     @classmethod
     def _read(
@@ -369,9 +379,11 @@ class ArenaAlgorithm(BaseAlgorithm):
         with zipfile.ZipFile(zip_path(path) if is_short_name else path) as archive:  # type: ignore[arg-type]
             # The command built the wrapper from a config, so the user of a run's model has none to put it behind.
             is_from_run = "run_state" in archive.namelist()
-            if entries.pop("format_version") == 1:
+            if (version := entries.pop("format_version")) == 1:
                 upgrade_format_1(entries, archive.read("run_state") if is_from_run else None)
                 cls._upgrade_format_1(entries, state_dicts)
+        if version <= 2:
+            cls._upgrade_format_2(entries, state_dicts)
         entries.update((name, value) for name, value in replacements.items() if name in entries)
         is_raw = is_from_run or entries.get("takes_raw_observations", False)
         entries["takes_raw_observations"] = is_raw and entries.get("wrapper_statistics") is not None

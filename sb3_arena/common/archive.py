@@ -23,7 +23,7 @@ from sb3_arena.common.checks import check_sizes, count_weights
 from sb3_arena.common.encoding import Decoder, NeedsPickleError, TooLargeError, encode
 from sb3_arena.common.files import atomic_write
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_JSON_BYTES = 256 * 2**20
 # We never compress, but people zip files again. A zip may unpack to this many times its size, plus a spare amount.
 MAX_EXPANSION = 50

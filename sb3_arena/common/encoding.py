@@ -20,6 +20,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 from sb3_arena.common.checks import MAX_DEPTH
+from sb3_arena.common.labels import labelled, labels_of
 
 Class = TypeVar("Class", bound=type)
 
@@ -123,7 +124,8 @@ def encode(value: Any, tensors: dict[str, th.Tensor]) -> Any:
         return {"$": "array" if is_array else "tensor", "value": key}
     for tag, (kind, arguments, _) in _OBJECTS.items():
         if type(value) is kind or (isinstance(value, spaces.Space) and isinstance(value, kind)):
-            return {"$": tag, "value": encode(arguments(value), tensors)}
+            labels = {"labels": labels_of(value)} if isinstance(value, spaces.Space) and labels_of(value) else {}
+            return {"$": tag, "value": encode(arguments(value) | labels, tensors)}
     for tag, kind in _CLASSES.items():
         if value is kind:
             return {"$": "class", "value": tag}
@@ -172,4 +174,6 @@ class Decoder:
             self.n_space_values += _SPACE_SIZES[tag](value)
             if not self.n_space_values <= MAX_SPACE_VALUES:
                 raise TooLargeError(f"has spaces of more than {MAX_SPACE_VALUES:,} values, which is the limit")
-        return _OBJECTS[tag][2](**value)
+        kind, _, construct = _OBJECTS[tag]
+        labels = value.pop("labels", {}) if issubclass(kind, spaces.Space) else {}
+        return labelled(construct(**value), **labels)

@@ -3,47 +3,102 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from sb3_arena.common.encoding import encode
+from sb3_arena.common.labels import labelled, labels_of
+from sb3_arena.common.masks import MASK_KEY
 from sb3_arena.common.monitor import monitored
-from sb3_arena.common.multi_agent import agent_rewards, joint_shapes
+from sb3_arena.common.multi_agent import agent_rewards, credited_rewards, next_turn, roster_of, turn_in
+from sb3_arena.common.shared_view import SharedView
+from sb3_arena.envs.make import resolve_env
 
 
 class AgentsAsSlots(VecEnvWrapper):
-    """Env `match * n_agents + agent` gets that agent's observation and reward, and the match's score in its logs.
+    """Parallel env `match * n_agents + agent` gets that agent's observation and reward, and logs the match's score.
 
-    :param venv: envs of one match each. Their monitor goes on counting matches.
+    Agents that differ share padded spaces, as `SharedView` lays out. A step in which an agent did not act has
+    `info["is_absent"]`. An agent that is out of the match is paid the mean reward of its teammates.
+
+    :param venv: envs of one match each, or whatever else an algorithm takes as its env. Their monitor goes on
+        counting matches.
     """
 
-    def __init__(self, venv: VecEnv) -> None:
-        venv = monitored(venv)
-        self.n_agents = joint_shapes(venv.observation_space, venv.action_space)[0]
-        self._n_matches = venv.num_envs
-        super().__init__(venv, self._first_agents(venv.observation_space), self._first_agents(venv.action_space))
-        self.num_envs = self._n_matches * self.n_agents
-
-    def _first_agents(self, space: Any) -> spaces.Box:
-        low, high = (bound.reshape(self.n_agents, -1) for bound in (space.low, space.high))
-        if (low != low[0]).any() or (high != high[0]).any():
-            raise ValueError(f"Agents can share a policy only if their bounds are the same, and these differ: {space}.")
-        return spaces.Box(low[0], high[0], dtype=space.dtype)
+    def __init__(self, venv: VecEnv | Any) -> None:
+        venv = monitored(venv) if isinstance(venv, VecEnv) else resolve_env(venv, 1)
+        self.view = SharedView(roster_of(venv))
+        self.n_agents = len(self.view.roster)
+        labels = {**labels_of(venv.action_space), "shared_by": encode(self.view.roster, {})}
+        super().__init__(venv, self.view.observation_space, labelled(self.view.action_space, **labels))
+        self.num_envs = venv.num_envs * self.n_agents
+        self._turn = next_turn(venv, self.view.roster)
+        self._observations = np.zeros((venv.num_envs, self.n_agents, *self.view.observation_space.shape))
 
     def reset(self) -> np.ndarray:
-        return np.reshape(self.venv.reset(), (self.num_envs, -1))  # type: ignore[arg-type]
+        self._observations = self.view.observations(self.venv.reset())  # type: ignore[arg-type]
+        self._turn = next_turn(self.venv, self.view.roster)
+        return np.concatenate(self._observations)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self.venv.step_async(np.reshape(actions, (self._n_matches, *self.venv.action_space.shape)))  # type: ignore[misc]
+        self.venv.step_async(self.view.joint_actions(np.reshape(actions, (self.venv.num_envs, self.n_agents, -1))))
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, match_infos = self.venv.step_wait()
+        joint, rewards, dones, match_infos = self.venv.step_wait()
+        roster, before = self.view.roster, self._turn
+        rewards = credited_rewards(agent_rewards(rewards, match_infos, self.n_agents), before.out, roster)
         infos = [dict(info) for info in match_infos for _ in range(self.n_agents)]
-        for index, info in enumerate(infos):
-            if "terminal_observation" in info:
-                info["terminal_observation"] = np.atleast_2d(info["terminal_observation"])[index % self.n_agents]
-        rewards = agent_rewards(rewards, match_infos, self.n_agents).ravel()
-        return np.reshape(observations, (self.num_envs, -1)), rewards, dones.repeat(self.n_agents), infos  # type: ignore[arg-type]
+        if not before.acting.all():
+            for info, acted in zip(infos, before.acting.ravel().tolist(), strict=True):
+                info["is_absent"] = not acted
+        for match in dones.nonzero()[0].tolist():
+            self._end_match(match, match_infos[match], infos[match * self.n_agents : (match + 1) * self.n_agents])
+        self._turn = next_turn(self.venv, roster, match_infos, dones)
+        if before.masks is not None or self._turn.masks is not None:
+            for info in infos:
+                info.pop(MASK_KEY, None)
+        waiting = self._turn.waiting & ~dones[:, None]
+        self._observations = _while_waiting(self.view.observations(joint), self._observations, waiting)  # type: ignore[arg-type]
+        return np.concatenate(self._observations), rewards.ravel(), dones.repeat(self.n_agents), infos
+
+    def _end_match(self, match: int, info: dict[str, Any], own_infos: list[dict[str, Any]]) -> None:
+        turn = turn_in([info], self.view.roster)
+        if "terminal_observation" in info:
+            last = self.view.observations(np.asarray(info["terminal_observation"])[None])
+            last = _while_waiting(last, self._observations[[match]], turn.waiting)
+            for own, observation in zip(own_infos, last[0], strict=True):
+                own["terminal_observation"] = observation
+        for agent in turn.out[0].nonzero()[0]:
+            own_infos[agent]["TimeLimit.truncated"] = False
+
+    def action_masks(self) -> np.ndarray:
+        """(envs, options): what each agent may choose now."""
+        masks = self._turn.masks
+        masks = np.ones((self.venv.num_envs, self.view.roster.n_options), bool) if masks is None else masks
+        return np.concatenate(self.view.masks(masks))
+
+    def has_attr(self, attr_name: str) -> bool:
+        if attr_name == "action_masks":
+            return self.view.roster.is_discrete and (self.view.pads_options or self._turn.masks is not None)
+        return self.venv.has_attr(attr_name)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if method_name == "action_masks":
+            return list(self.action_masks()[list(self._get_indices(indices))])
+        matches = None if indices is None else self._matches(indices)
+        return self.venv.env_method(method_name, *args, indices=matches, **kwargs)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self.venv.get_attr(attr_name, [index // self.n_agents for index in self._get_indices(indices)])
+        return self.venv.get_attr(attr_name, self._matches(indices))
+
+    def _matches(self, indices: VecEnvIndices) -> list[int]:
+        return [index // self.n_agents for index in self._get_indices(indices)]
+
+
+def _while_waiting(observations: np.ndarray, earlier: np.ndarray, waiting: np.ndarray) -> np.ndarray:
+    """An agent that waits for its next decision keeps what it last saw, from which a value can be judged."""
+    if not waiting.any():
+        return observations
+    observations = observations.copy()
+    observations[waiting] = earlier[waiting]
+    return observations

@@ -93,6 +93,8 @@ class NewEpisodes:
     count: int = 0
 
     def add(self, episode: Columns) -> None:
+        if not len(episode["rewards"]):
+            return
         is_last = np.zeros(len(episode["rewards"]), bool)
         is_last[-1] = True
         self.steps.extend({**episode, "is_last": is_last})

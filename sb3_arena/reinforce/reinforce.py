@@ -27,6 +27,7 @@ from sb3_arena.reinforce.returns import (
     lambda_returns,
     standardized,
     steady_tail,
+    without_absences,
 )
 from sb3_arena.reinforce.trust_region import TrustRegion
 
@@ -242,7 +243,7 @@ class REINFORCE(ArenaAlgorithm):
             for steps in self.in_play.take(long_enough):
                 episode = {name: column[:-1] for name, column in steps.items()}
                 self._credit_tail(episode, steps["rows"][-1:])
-                self.new_episodes.add(episode)
+                self.new_episodes.add(without_absences(episode, self.discount))
         self.in_play = EpisodesInPlay.empty(self.n_envs)
         self._last_masks = MaskReader(self.env).read(self._last_obs)
 
@@ -276,6 +277,8 @@ class REINFORCE(ArenaAlgorithm):
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             step = {"rows": rows, "outputs": outputs, "choices": choices, "rewards": rewards.astype(np.float64)}
+            if "is_absent" in infos[0]:
+                step["has_acted"] = np.array([not info["is_absent"] for info in infos])
             self.in_play.steps.append(step if self._last_masks is None else {**step, "masks": self._last_masks})
             self._last_obs, self._last_masks = new_obs, mask_reader.read(new_obs, infos, dones)  # type: ignore[assignment]
 
@@ -311,7 +314,7 @@ class REINFORCE(ArenaAlgorithm):
                 self.time_limit = max(self.time_limit, int(infos[index].get("episode", {}).get("l", 0)))
                 last_observation, _ = as_batch(infos[index]["terminal_observation"], self.observation_space)
                 self._credit_tail(episode, self.policy.rows(last_observation))
-            self.new_episodes.add(episode)
+            self.new_episodes.add(without_absences(episode, self.discount))
 
     def _credit_tail(self, episode: Columns, next_row: np.ndarray) -> None:
         """An episode that was cut off has not failed, so its last step is credited with what would have followed."""

@@ -45,3 +45,13 @@ def standardized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def alive_bonus(rewards: np.ndarray) -> float:
     """What a typical one of these steps is paid. 0 if that is all there is, as then it is the goal."""
     return max(float(np.median(rewards)), 0.0) if len(rewards) and rewards.min() < rewards.max() else 0.0
+
+
+def without_absences(episode: dict[str, np.ndarray], gamma: float) -> dict[str, np.ndarray]:
+    """Drop the steps in which an agent of a game did not act. What they paid goes to its last action before them."""
+    if (has_acted := episode.pop("has_acted", None)) is None or has_acted.all():
+        return episode
+    steps = np.arange(len(has_acted))
+    delays = steps - np.maximum.accumulate(np.where(has_acted, steps, 0))
+    rewards = np.bincount(has_acted.cumsum(), episode["rewards"] * gamma**delays)[1:]
+    return {name: column[has_acted] for name, column in episode.items()} | {"rewards": rewards}
