@@ -9,6 +9,7 @@ import csv
 import json
 import os
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
@@ -52,6 +53,8 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
         #: The index and last info of each env whose episode ended in the latest step.
         self.ended: list[tuple[int, Info]] = []
         self.latest_infos: Sequence[Info] = ()
+        #: The score of every episode that it has recorded, in order.
+        self.scores = array("d")
         self.reset_ends_episodes = True
         self.t_start = time.time()
         self.count_timesteps_from(0, self.num_envs)
@@ -110,6 +113,7 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
         """Stamp, count and log an episode that ended after so many timesteps of training."""
         episode["t"] = round(time.time() - self.t_start, 6)
         self.n_episodes += 1
+        self.scores.append(episode["r"])
         if self.log:
             self.log.add(episode, timesteps)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from sb3_arena.tuning.options import OBJECTIVES, PRUNERS, SAMPLERS
-from sb3_arena.zoo.commands import read_config_flags
+from sb3_arena.zoo.commands.flags import read_config_flags
 
 
 def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int]) -> None:
