@@ -11,6 +11,12 @@ from contextlib import contextmanager
 #: Signals that come closer together than this are one request: `timeout` signals the process and then its group.
 SECONDS_BETWEEN_REQUESTS = 0.5
 _SECONDS_TO_CLEAN_UP = 3.0
+_requests: list[int] = []
+
+
+def stop_was_requested() -> bool:
+    """Whether a signal waits for the current step to end. An env that waits on another program should then give up."""
+    return bool(_requests)
 
 
 def _in_main_thread() -> bool:
@@ -21,15 +27,22 @@ def _in_main_thread() -> bool:
 @contextmanager
 def stop_signals_handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     """Give `handler` Ctrl-C, SIGTERM and, unless `nohup` ignores it, SIGHUP. It does nothing in another thread."""
+
+    def handle(number: int, frame: object) -> None:
+        _requests.append(number)
+        handler(number, frame)
+
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    earlier = {number: signal.signal(number, handler) for number in numbers if _in_main_thread()}
+    earlier = {number: signal.signal(number, handle) for number in numbers if _in_main_thread()}
     try:
         yield
     finally:
         for number, previous in earlier.items():
             signal.signal(number, previous)
+        if earlier:
+            _requests.clear()
 
 
 @contextmanager

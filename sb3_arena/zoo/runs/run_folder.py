@@ -15,7 +15,7 @@ from sb3_arena.common.shell import shell_command
 from sb3_arena.zoo.configs.env_ids import folder_name
 from sb3_arena.zoo.configs.yaml_file import read_yaml, write_yaml
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PRETRAINED = Path(__file__).parents[2] / "pretrained"
 
 
