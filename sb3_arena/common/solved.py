@@ -100,7 +100,9 @@ class StopWhenSolved(BaseCallback):
                 "or StopWhenSolved(200) in Python."
             )
         if not has_monitor(env):
-            raise ValueError("StopWhenSolved reads scores from a monitor, and this env has none. Wrap it in VecMonitor.")
+            raise ValueError(
+                "StopWhenSolved reads scores from a monitor, and this env has none. Wrap it in VecMonitor."
+            )
         self._monitor: Any = unwrap_vec_wrapper(env, EpisodeMonitor)
         self._n_read = len(self._monitor.scores) if self._monitor else 0
         self._n_together = envs_per_episode(env)
