@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
@@ -26,10 +26,20 @@ from sb3_arena.common.checks import (
     hidden_layers,
     unknown_name,
 )
+from sb3_arena.envs.agent_slots import AgentsAsSlots
+from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.zoo.configs.algorithms import OWN_ALGORITHMS, algorithm_class, config_file
 from sb3_arena.zoo.configs.arguments import LINEAR_PREFIX, Signature, check_arguments, convert, realise, signature_of
 from sb3_arena.zoo.configs.classes import resolve_class
-from sb3_arena.zoo.configs.env_ids import env_spec, full_id, is_atari, is_unity, other_versions, section_names
+from sb3_arena.zoo.configs.env_ids import (
+    env_spec,
+    full_id,
+    is_atari,
+    is_turn_based,
+    is_unity,
+    other_versions,
+    section_names,
+)
 from sb3_arena.zoo.configs.expressions import expand
 from sb3_arena.zoo.configs.yaml_file import parse_number, read_yaml
 
@@ -50,6 +60,8 @@ _ZOO_KEYS: dict[str, Any] = {
     "env_wrapper": str | dict | list | None,
     "vec_env_wrapper": str | dict | list | None,
     "callback": str | dict | list | None,
+    "self_play": bool | dict | None,
+    "shared_policy": bool,
 }
 _NOISE_KEYS: dict[str, Any] = {"noise_type": str | None, "noise_std": float}
 _USUAL_HIDDEN_UNITS = 256
@@ -105,6 +117,8 @@ class Config:
             self.normalize = self._nested("normalize", _without(signature_of(VecNormalize), "venv"))
         self.env_wrappers = self._makers("env_wrapper")
         self.vec_env_wrappers = self._makers("vec_env_wrapper")
+        #: Arguments for SelfPlay, or None for no self-play.
+        self.self_play = self._self_play_arguments()
         callbacks = self._makers("callback")
         #: SB3's callbacks that read an `EvalCallback` as their parent, and so belong after each evaluation.
         self.evaluation_callbacks = [make for make in callbacks if issubclass(make.func, _AFTER_EVALUATION)]
@@ -119,6 +133,10 @@ class Config:
         if "frameskip" not in self.env_kwargs and self._skips_atari_frames():
             self.values = overlay(self.values, {"env_kwargs.frameskip": 1})  # Or the two skips would multiply.
             self.env_kwargs["frameskip"] = 1
+        if "shared_policy" not in self.values and self._shares_by_default():
+            self.values = {**self.values, "shared_policy": True}
+        #: Whether each agent is an env of its own to the algorithm, where there is no self-play.
+        self.shared_policy: bool = self.values.get("shared_policy", False)
 
     def overlay(self, values: Mapping[str, Any]) -> "Config":
         """A new config with these values laid over ours. ``policy_kwargs.net_arch`` sets one key of a mapping."""
@@ -183,6 +201,24 @@ class Config:
             if parameter.name in ("frame_skip", "skip")
         ]
         return any(isinstance(skip, int) and skip > 1 for skip in skips) and is_atari(self.env_id)
+
+    def _shares_by_default(self) -> bool:
+        """Only MADDPG is made for a whole match."""
+        is_listed = any(issubclass(make.func, AgentsAsSlots) for make in self.vec_env_wrappers)
+        return self.env_id.startswith("pettingzoo:") and self.algo != "maddpg" and not is_listed
+
+    def _self_play_arguments(self) -> dict[str, Any] | None:
+        given = self.values.get("self_play")
+        if given is False or (given is None and not is_turn_based(self.env_id)):
+            return None
+        types = _without(signature_of(SelfPlay), "game", "n_envs").types | {"opponent": Literal["random"] | None}
+        arguments = self._nested("self_play", Signature(types, False)) if isinstance(given, dict) else {}
+        if self.frame_stack or (self.normalize is not None and self.normalize.get("norm_obs", True)):
+            raise ValueError(
+                "In self-play the opponents see the game's own observations, so the learner must too. Leave out "
+                "frame_stack, and set normalize to false or {norm_obs: false}. Our algorithms standardise without it."
+            )
+        return arguments
 
     def _check_ranges(self) -> None:
         check_sizes(self.values)
@@ -362,13 +398,14 @@ def load_config(
     config = Config(algo, env_id, overlay(values or {}, changes), source)
     if not conf_file:
         config._choose_only(_policy_settings(changes))
-    if path and path.with_name("args.yml").exists() and not name and "env_kwargs" not in changes:
-        return as_it_was_run(config)
-    return config
+    is_of_a_run = path and path.with_name("args.yml").exists() and not name
+    return as_it_was_run(config, "env_kwargs" not in changes) if is_of_a_run else config
 
 
-def as_it_was_run(config: Config) -> Config:
-    """A run's own config records the frameskip that we set. Without one, ALE skipped too, and the model expects it."""
-    if config.values is config._given:
+def as_it_was_run(config: Config, on_its_env: bool = True) -> Config:
+    """A run's own config records the values that we add. Where it has none, the model was trained without them."""
+    if "shared_policy" in config.values and "shared_policy" not in config._given:
+        config = config.overlay({"shared_policy": False})
+    if not on_its_env or config.values is config._given:
         return config
     return config.overlay({"env_kwargs.frameskip": env_spec(config.env_id).kwargs.get("frameskip", 4)})  # type: ignore[union-attr]

@@ -20,6 +20,12 @@ def is_unity(env_id: str) -> bool:
     return env_id.startswith("unity:")
 
 
+def is_turn_based(env_id: str) -> bool:
+    from sb3_arena.envs.turn_based import turn_based_maker
+
+    return turn_based_maker(env_id) is not None
+
+
 def _short_id(env_id: str) -> str:
     prefix, _, rest = env_id.partition(":")
     if prefix == "unity":
@@ -65,6 +71,8 @@ def section_names(env_id: str) -> list[str]:
     family = [prefix for prefix in ADAPTERS if env_id.startswith(f"{prefix}:")]
     if is_atari(env_id):
         family = ["atari"]
+    elif is_turn_based(env_id):
+        family = ["turn_based", *family]
     # envpool plays the same tasks as Gymnasium, under the same names.
     return [env_id, _short_id(env_id), env_id.removeprefix("envpool:"), *family, "default"]
 

@@ -14,8 +14,11 @@ from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_finite
 from sb3_arena.common.errors import explained
 from sb3_arena.common.monitor import VecOuterEnds
+from sb3_arena.common.multi_agent import roster_of
 from sb3_arena.common.vec_wrapper import TransparentWrapper
+from sb3_arena.envs.agent_slots import AgentsAsSlots
 from sb3_arena.envs.make import make_vec_env
+from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.zoo.configs.config import Config
 
 _NEED_PICTURES = (
@@ -47,16 +50,26 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
         )
         if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
             raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
+        # A turn-based game asks for self-play unbidden, and may turn out to have no rivals.
+        plays_itself = config.self_play is not None and (config.values.get("self_play") or roster_of(env).has_rivals)
+        wrappers = _vec_wrappers(config, config.shared_policy and not plays_itself)
+        if plays_itself:
+            env, wrappers = _wrapped(env, config.vec_env_wrappers), wrappers[len(config.vec_env_wrappers) :]
+            if not training:  # An evaluation seats the model and its opponents on the game itself.
+                return env
+            env = SelfPlay(env, **config.self_play)
         if training and not issubclass(config.algorithm, ArenaAlgorithm):
             env = _FiniteCheck(env)
-        return config.algorithm._wrap_env(_wrapped(env, _vec_wrappers(config)))
+        return config.algorithm._wrap_env(_wrapped(env, wrappers))
 
 
-def _vec_wrappers(config: Config) -> list[partial]:
+def _vec_wrappers(config: Config, shares_policy: bool) -> list[partial]:
     """From the inside out, in the zoo's order."""
     wrappers = list(config.vec_env_wrappers)
     if not all(make.func in (VecNormalize, VecFrameStack) for make in wrappers):
         wrappers.append(partial(VecOuterEnds))
+    if shares_policy:
+        wrappers.append(partial(AgentsAsSlots))
     if config.normalize is not None:
         wrappers.append(partial(VecNormalize, **config.normalize))
     if config.frame_stack is not None:
