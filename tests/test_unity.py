@@ -1,5 +1,6 @@
 """Unity players, through a stand-in that runs as a process of its own and speaks real gRPC."""
 
+import copy
 import gc
 import itertools
 import os
@@ -22,9 +23,10 @@ from stable_baselines3 import PPO
 from sb3_arena import CEM, REINFORCE, Symmetry, make_vec_env
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs import UnityVecEnv
-from sb3_arena.envs.unity import UnityError, player
-from sb3_arena.envs.unity.process import find_executable
-from tests.unity_player import build, diary, picture_of, read_demo
+from sb3_arena.envs.unity import UnityError, player, unity_agents
+from sb3_arena.envs.unity.process import build_names, find_executable
+from tests.unity_games import picture_of
+from tests.unity_player import build, diary, read_demo
 from tests.unity_stock import open_stock_env
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The stand-in is laid out as a Linux build.")
@@ -83,13 +85,13 @@ def test_players_side_by_side(tmp_path, protocol):
             assert observations[:, 1].tolist() == (step % (agents + 2)).tolist()
             assert dones.tolist() == (step % (agents + 2) == 0).tolist()
             assert observations[~dones, 3:].tolist() == actions[~dones].tolist()
-            for slot in np.flatnonzero(dones):
-                last_seen, truncated = infos[slot]["terminal_observation"], infos[slot]["TimeLimit.truncated"]
+            for index in np.flatnonzero(dones):
+                last_seen, truncated = infos[index]["terminal_observation"], infos[index]["TimeLimit.truncated"]
                 if protocol == "API-4":
-                    assert last_seen.tolist() == previous[slot].tolist() and not truncated
+                    assert last_seen.tolist() == previous[index].tolist() and not truncated
                 else:
-                    assert (last_seen[1], *last_seen[3:]) == (agents[slot] + 2, *actions[slot])
-                    assert truncated == (agents[slot] == 1)
+                    assert (last_seen[1], *last_seen[3:]) == (agents[index] + 2, *actions[index])
+                    assert truncated == (agents[index] == 1)
         env.env_method("set_environment_parameters", {"gravity": 4})
         assert not env.reset()[:, 1].any()
     launches = diary(path)
@@ -97,7 +99,7 @@ def test_players_side_by_side(tmp_path, protocol):
     for launch in launches:
         assert {"-nographics", "-batchmode", "-level", "3"} <= set(launch["arguments"])
         assert launch["gravity"] == 4 and launch["heard_goodbye"]
-        assert launch["is_training"] if protocol == "API-4" else launch["time_scale"] == 20
+        assert launch["is_training"] if protocol == "API-4" else (launch["time_scale"], launch["window"]) == (20, 84)
     with pytest.raises(UnityError, match="closed"):
         env.reset()
 
@@ -124,6 +126,7 @@ def test_a_seed_repeats_a_run_and_a_human_gets_the_real_pace(tmp_path, protocol)
         {"camera": "gray", "channels_first": True},
         {"camera": "floats"},
         {"camera": "floats", "channels_first": True},
+        {"camera": "png", "protocol": "1.0.0"},
         {"camera": "png", "protocol": "API-4"},
     ],
     ids=str,
@@ -137,10 +140,11 @@ def test_cameras_and_discrete_actions(tmp_path, settings):
         pictures = np.stack([picture_of(vector) for vector in observations["vector"]])
         if settings["camera"] == "gray":
             pictures = pictures.mean(axis=3, keepdims=True).round()
-        np.testing.assert_array_equal(observations["picture_0"], pictures.transpose(0, 3, 1, 2))
-        np.testing.assert_array_equal(env.get_images(), np.broadcast_to(pictures, (2, 36, 40, 3)))
+        is_api4 = settings.get("protocol") == "API-4"
+        for seen in observations["picture_0"].transpose(0, 2, 3, 1), np.array(env.get_images()):
+            assert seen.shape[:3] == (2, 36, 40) and np.abs(seen - pictures.astype(float)).mean() <= 3 * is_api4  # JPEG
         masks = np.array(env.env_method("action_masks"))
-        assert masks.tolist() == [[True] * 3, ["protocol" in settings, True, True]]
+        assert masks.tolist() == [[True] * 3, [is_api4, True, True]]
         if settings == {"camera": "png"}:
             assert PPO("MultiInputPolicy", env, n_steps=4, batch_size=8, n_epochs=1).learn(8).num_timesteps == 8
             masked = MaskablePPO("MultiInputPolicy", env, n_steps=16, batch_size=32, n_epochs=1).learn(32)
@@ -154,9 +158,42 @@ def test_scores_for_choices_never_pick_a_forbidden_one(tmp_path):
         assert observations[:, 3:].tolist() == [[0.5, 0, 0], [0.5, 2, 0]] * 2  # Second agents may not choose 0.
 
 
-def test_cameras_need_graphics(tmp_path):
+@pytest.mark.parametrize("protocol", ["1.5.0", "1.0.0", "API-4"])
+def test_cameras_of_any_name_or_none_need_graphics(tmp_path, protocol):
     with pytest.raises(ValueError, match="see nothing"):
-        UnityVecEnv(build(tmp_path, camera="png"), no_graphics=True)
+        UnityVecEnv(build(tmp_path, camera="png", protocol=protocol), no_graphics=True, census_steps=1)
+
+
+def test_a_small_grid_needs_no_graphics_and_no_cnn_and_a_model_remembers_it(tmp_path):
+    with closing(UnityVecEnv(build(tmp_path, game="PushBlockCollab"), no_graphics=True, num_areas=3)) as env:
+        assert env.num_envs == 6 and env.reset()["picture_0"].sum(axis=(2, 3)).tolist() == [[0, 0, 0, 0, 1, 0]] * 6
+        PPO("MultiInputPolicy", env, n_steps=2, batch_size=12, n_epochs=1).learn(12).save(tmp_path / "model")
+    (agent,) = unity_agents(PPO.load(tmp_path / "model"))
+    assert (agent.name, agent.sensor_shapes, agent.branches) == ("PushBlockCollab", ((6, 20, 20), (1,)), (7,))
+    assert agent.observation_space == env.observation_space
+
+
+@both_protocols
+def test_no_agent_gets_a_forbidden_choice_and_those_left_out_are_idle(tmp_path, protocol):
+    """The stand-in exits on a masked action. Its bystanders, like its second agent, may not choose 0."""
+    path = build(tmp_path, protocol=protocol, n_continuous=0, branches=[3], bystander=True)
+    with closing(UnityVecEnv(path, behavior_name="Echo", seed=0)) as env:
+        env.reset()
+        steps = [env.step(np.zeros(2, int)) for _ in range(20)]
+    played = [{observations[i, 3] for observations, _, dones, _ in steps if not dones[i]} for i in range(2)]
+    if protocol == "API-4":  # It has no masks, and 0 is a move.
+        assert (played, diary(path)[0]["bystander_did"]) == ([{0}, {0}], [-1])
+    else:
+        assert played == [{0}, {1, 2}]
+
+
+def test_an_api4_build_gets_its_parameters_before_the_first_step_and_its_nan_is_zero(tmp_path):
+    path = build(tmp_path, protocol="API-4", fault="nan reward", fault_at=4)
+    with closing(UnityVecEnv(path, environment_parameters={"gravity": 3}, census_steps=0)) as env:
+        env.reset()
+        assert diary(path)[0]["gravity"] == 3
+        with pytest.warns(UserWarning, match="NaN among its rewards"):
+            assert play(env, 1)[0][1].tolist() == [0, 0]
 
 
 def test_an_api4_scene_that_ends_as_a_whole_is_reset(tmp_path):
@@ -184,30 +221,65 @@ def test_the_stock_client_sees_what_ours_does(tmp_path):
     np.testing.assert_equal(*runs)
 
 
-@pytest.mark.parametrize("name", ["Expert3DBall.demo", "ExpertTennis.demo"])
-def test_real_recordings_come_through_whole(tmp_path, name):
-    if "SB3_ARENA_TENNIS_DATA" not in os.environ:
-        pytest.skip("SB3_ARENA_TENNIS_DATA does not name the folder of recordings.")
-    demo = Path(os.environ["SB3_ARENA_TENNIS_DATA"], name)
-    metadata, _, pairs = read_demo(demo)
+def stock_reading(record, brain):
+    """What `mlagents_envs` makes of one recorded message: its sensors, with channels first, its reward and its mask."""
+    from mlagents_envs.rpc_utils import behavior_spec_from_proto, steps_from_proto
+
+    record = copy.deepcopy(record)
+    for sensor in record.observations:
+        if sensor.compression_type and sensor.shape[0] < sensor.shape[2]:  # 0.28.0 expects channels last.
+            sensor.shape.append(sensor.shape.pop(0))
+    steps = steps_from_proto([record], behavior_spec_from_proto(brain, record))[record.done]
+    sensors = [part[0].transpose(2, 0, 1) if part.ndim == 4 else part[0] for part in steps.obs]
+    masks = getattr(steps, "action_mask", None) or [np.zeros((1, 0), bool)]
+    return sensors, (steps.reward + steps.group_reward).item(), ~np.hstack(masks)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("SB3_ARENA_TENNIS_DATA", "Expert3DBall.demo"),
+        ("SB3_ARENA_TENNIS_DATA", "ExpertTennis.demo"),
+        ("SB3_ARENA_UNITY_DATA", "ExpertGridWorld.demo"),
+        ("SB3_ARENA_UNITY_DATA", "testhybridvis.demo"),
+        ("SB3_ARENA_UNITY_DATA", "testdcvis.demo"),
+    ],
+)
+def test_real_recordings_come_through_as_mlagents_reads_them(tmp_path, folder, name):
+    if folder not in os.environ:
+        pytest.skip(f"{folder} does not name the folder of recordings.")
+    demo = Path(os.environ[folder], name)
+    _, brain, pairs = read_demo(demo)
     records = [pair.agent_info for pair in pairs]
     while records[-1].done:  # The step that ends an episode needs the next one's first observation.
         records.pop()
-    decisions = [record for record in records if not record.done]
-    endings = [record for before, record in itertools.pairwise(records) if record.done and not before.done]
-    with closing(UnityVecEnv(build(tmp_path, game=str(demo)))) as env:
-        first = env.reset()
-        observations, rewards, dones, infos = zip(*play(env, len(decisions) - 1), strict=True)
+    records = list(itertools.dropwhile(lambda record: record.done, records))
 
-    def seen(records):
-        return [[value for sensor in record.observations for value in sensor.float_data.data] for record in records]
+    def check(observation, sensors):
+        parts = observation if isinstance(observation, dict) else None
+        pictures = [sensor for sensor in sensors if sensor.ndim == 3]
+        vector = np.concatenate([np.zeros(0), *(sensor for sensor in sensors if sensor.ndim != 3)], axis=None)
+        expected = pictures + [vector] * bool(len(vector))
+        for ours, theirs in zip(parts.values() if parts else [observation], expected, strict=True):
+            ours = ours[0] if ours.ndim > theirs.ndim else ours
+            np.testing.assert_array_equal(ours, np.rint(theirs * 255) if ours.dtype == np.uint8 else theirs)
 
-    assert np.concatenate([first, *observations]).tolist() == seen(decisions)
-    last_infos = [info for (info,), (done,) in zip(infos, dones, strict=True) if done]
-    assert [info["terminal_observation"].tolist() for info in last_infos] == seen(endings)
-    assert [info["TimeLimit.truncated"] for info in last_infos] == [record.max_step_reached for record in endings]
-    assert np.sum(rewards, dtype=float) == pytest.approx(sum(record.reward for record in decisions[1:] + endings))
-    assert len(endings) == metadata.number_episodes - 1
+    with closing(UnityVecEnv(build(tmp_path, game=str(demo)), census_steps=0)) as env:
+        check(env.reset(), stock_reading(records[0], brain)[0])
+        ending = None
+        for record in records[1:]:
+            if record.done:
+                ending = ending or record
+                continue
+            observation, (reward,), (done,), (info,) = env.step(np.array([env.action_space.sample()]))
+            sensors, their_reward, mask = stock_reading(record, brain)
+            check(observation, sensors)
+            if ending:
+                sensors, their_reward, _ = stock_reading(ending, brain)
+                check(info["terminal_observation"], sensors)
+                assert info["TimeLimit.truncated"] == ending.max_step_reached
+            assert (reward, done, env.action_masks().tolist()) == (their_reward, bool(ending), mask.tolist())
+            ending = None
 
 
 @pytest.mark.parametrize("algorithm", [CEM, REINFORCE])
@@ -253,6 +325,9 @@ def test_finding_a_build(tmp_path):
         UnityVecEnv(tmp_path)
     (tmp_path / "Mac.app/Contents/MacOS").mkdir(parents=True)
     inside = build(tmp_path / "Mac.app/Contents/MacOS")
+    (inside.parent / ".DS_Store").touch()
+    assert build_names(str(tmp_path / "Mac.app")) == ["Mac", "Game"]
+    assert build_names("Tennis_Linux_NoVis/") == ["Tennis_Linux_NoVis", "Tennis"]
     assert find_executable(tmp_path / "Mac.app") == inside
     with pytest.raises(ValueError, match="Did you mean 'agents_per_match'"):
         make_vec_env(f"unity:{path}", env_kwargs={"agent_per_match": 2})
@@ -282,7 +357,7 @@ def test_a_player_that_fails_to_start(tmp_path, settings, timeout, complaint):
     ],
 )
 def test_a_player_that_fails_later(tmp_path, fault, protocol, complaint):
-    env = UnityVecEnv(build(tmp_path, protocol=protocol, fault=fault, fault_at=6))
+    env = UnityVecEnv(build(tmp_path, protocol=protocol, fault=fault, fault_at=7), census_steps=0)
     if fault == "hang":  # Only now, since a busy machine may be slow to start it.
         env._scenes[0].player.timeout = 0.3
     env.reset()
@@ -303,7 +378,7 @@ def test_a_player_that_ignores_the_goodbye_is_killed_with_its_children(tmp_path,
 
 def test_ctrl_c_while_waiting(tmp_path):
     path = build(tmp_path, fault="hang", fault_at=5)
-    env = UnityVecEnv(path)
+    env = UnityVecEnv(path, census_steps=0)
     env.reset()
 
     def interrupt():

@@ -8,9 +8,10 @@ from gymnasium import spaces
 from mlagents_envs.base_env import ActionSpec, BaseEnv, BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_arena import CEM, MADDPG, Symmetry
+from sb3_arena import CEM, MADDPG
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.envs.unity import UnityError
+from sb3_arena.envs.unity.migration import upgrade_env_kwargs
 
 
 def decide(agent_id, value=0.0, reward=0.0, team="A", group=0, group_reward=0.0):
@@ -33,12 +34,13 @@ class Script(BaseEnv):
         return self.specs
 
     def reset(self):
+        self.step()
+
+    def step(self):
         self.message = next(self.messages)
         sensors = [ObservationSpec(shape, (0,) * len(shape), 0, "") for shape in self.shapes]
         for record in self.message:
             self.specs.setdefault(record["team"], BehaviorSpec(sensors, self.actions))
-
-    step = reset
 
     def get_steps(self, team):
         def columns(ends):
@@ -63,8 +65,13 @@ class Script(BaseEnv):
         self.closed = True
 
 
+def scripted(*args, **kwargs):
+    """A script cannot start again, so there is no census."""
+    return UnityVecEnv(*args, **{"census_steps": 0, **kwargs})
+
+
 def started(*messages, **kwargs):
-    env = UnityVecEnv(Script(*messages), **kwargs)
+    env = scripted(Script(*messages), **kwargs)
     env.reset()
     return env
 
@@ -75,7 +82,7 @@ def step(env):
 
 def test_actions_and_observations_follow_ids_that_change_order():
     script = Script([decide(7, 70), decide(3, 30)], [decide(3, 31, 1), decide(7, 71, 2)], [decide(7), decide(3)])
-    env = UnityVecEnv(script)
+    env = scripted(script)
     assert env.reset().tolist() == [[30], [70]]
     observations, rewards, dones, infos = env.step(np.array([[0.25], [0.75]]))
     assert (observations.tolist(), rewards.tolist(), dones.tolist()) == ([[31], [71]], [1, 2], [False, False])
@@ -97,7 +104,7 @@ def test_an_ending_keeps_its_observation_and_reward(interrupted, apart, next_id)
     assert (observations.tolist(), rewards.tolist(), dones.tolist()) == ([[20], [11]], [4, 1], [True, False])
     assert infos[0].pop("episode").items() > {"r": 4, "l": 1}.items()
     assert infos == [{"terminal_observation": [9], "TimeLimit.truncated": interrupted}, {}]
-    assert step(env)[1].tolist() == [2.5, 1]  # With what the new episode earned before its first decision.
+    assert step(env)[1].tolist() == [2, 1]  # Without what the new episode earned before its first decision.
     assert step(env)[1].tolist() == [0.5, 1]
 
 
@@ -146,17 +153,17 @@ def test_random_scenes_lose_and_repeat_nothing(seed):
         cut = rng.integers(len(endings) + 1)
         messages += [endings[:cut], endings[cut:] + decisions]
 
-    env = started(*messages, agents_per_match=2 if as_matches else None)
+    env = started(*messages, **({"agents_per_match": 2, "teams": False} if as_matches else {}))
     seats = np.ravel(env.agent_ids)
     assert not as_matches or seats.tolist() == list(range(8))
     for t in range(1, n_steps + 1):
-        observations, slot_rewards, slot_dones, infos = step(env)
+        observations, env_rewards, env_dones, infos = step(env)
         assert observations.ravel().tolist() == values[t].ravel()[seats].tolist()
-        paid = np.ravel([info["agent_rewards"] for info in infos]) if as_matches else slot_rewards
+        paid = np.ravel([info["agent_rewards"] for info in infos]) if as_matches else env_rewards
         assert paid.tolist() == rewards[t].ravel()[seats].tolist()
-        assert slot_rewards.sum() == rewards[t].sum()
+        assert env_rewards.sum() == rewards[t].sum()
         ended = dones[t].repeat(2)[seats]
-        assert slot_dones.repeat(1 + as_matches).tolist() == ended.tolist()
+        assert env_dones.repeat(1 + as_matches).tolist() == ended.tolist()
         last_seen = [info["terminal_observation"] for info in infos if "terminal_observation" in info]
         assert np.ravel(last_seen).tolist() == finals[t].ravel()[seats][ended].tolist()
 
@@ -186,14 +193,14 @@ def test_a_match_follows_the_multi_agent_contract(rule, score):
     observations, _, dones, infos = step(env)
     assert (observations.ravel().tolist(), dones.tolist()) == ([3, 0, 1, 2], [True, False])
     assert infos[0]["terminal_observation"].tolist() == [[53], [50]]
-    assert (infos[0]["match_score"], infos[0]["TimeLimit.truncated"]) == (score, False)
+    assert (infos[0]["match_score"], infos[0]["TimeLimit.truncated"]) == (score, True)
 
 
 @pytest.mark.filterwarnings("error:.*Monitor", "ignore:.*nothing is learned")
 def test_logs_and_evaluations_hold_the_match_score_with_no_monitor():
     def rallies():
         rally = [decide(0, 0, 1), decide(1, 0, 2)], [end(0, 0, 1), end(1, 0, 2), *TWO]
-        return UnityVecEnv(Script(TWO, *rally * 2), agents_per_match=2, match_score="max")
+        return scripted(Script(TWO, *rally * 2), agents_per_match=2, match_score="max")
 
     model = MADDPG("MlpPolicy", rallies(), buffer_size=10).learn(4)
     assert [(episode["r"], episode["l"]) for episode in model.ep_info_buffer] == [(4, 2)] * 2
@@ -201,18 +208,18 @@ def test_logs_and_evaluations_hold_the_match_score_with_no_monitor():
 
 
 def test_several_sensors_and_pictures():
-    env = UnityVecEnv(Script([decide(0, 1)], shapes=[(2,), (3, 4)]))
+    env = scripted(Script([decide(0, 1)], shapes=[(2,), (3, 4)]))
     assert env.reset().tolist() == [[1] * 14]
-    for shape in (8, 9, 3), (3, 8, 9):
-        env = UnityVecEnv(Script([decide(0, 0.2)], [end(0, 1), decide(0)], shapes=[(2,), shape]))
+    for shape in (38, 39, 3), (3, 38, 39):
+        env = scripted(Script([decide(0, 0.2)], [end(0, 1), decide(0)], shapes=[(2,), shape]))
         observation = env.reset()
-        assert env.observation_space["picture_0"] == spaces.Box(0, 255, (3, 8, 9), np.uint8)
+        assert env.observation_space["picture_0"] == spaces.Box(0, 255, (3, 38, 39), np.uint8)
         assert (observation["picture_0"] == 51).all() and observation["vector"].shape == (1, 2)
         last_seen = step(env)[3][0]["terminal_observation"]
         assert last_seen in env.observation_space and (last_seen["picture_0"] == 255).all()
     with pytest.raises(UnityError, match="uint8_pictures=False"):
-        UnityVecEnv(Script([decide(0, 7)], shapes=[(8, 9, 3)])).reset()
-    assert (UnityVecEnv(Script([decide(0, 7)], shapes=[(8, 9, 3)]), uint8_pictures=False).reset() == 7).all()
+        scripted(Script([decide(0, 7)], shapes=[(8, 9, 3)])).reset()
+    assert (scripted(Script([decide(0, 7)], shapes=[(8, 9, 3)]), uint8_pictures=False).reset() == 7).all()
 
 
 @pytest.mark.parametrize(
@@ -221,12 +228,13 @@ def test_several_sensors_and_pictures():
         ((0, (3,)), None, spaces.Discrete(3), [2], [2]),
         ((0, (3, 2)), None, spaces.MultiDiscrete([3, 2]), [[2, 1]], [2, 1]),
         ((1, (2, 2)), None, spaces.Box(-1, 1, (5,)), [[0.5, 0, 1, 0, -1]], [0.5, 1, 0]),
-        ((0, (3,)), 1, spaces.Box(-1, 1, (1, 3)), [[[-1, 0.1, 0]]], [1]),
+        ((0, (3,)), 1, spaces.MultiDiscrete([3]), [[2]], [2]),
+        ((1, (2,)), 1, spaces.Box(-1, 1, (1, 3)), [[[0.5, 0, 0.1]]], [0.5, 1]),
     ],
 )
 def test_kinds_of_action(actuators, match, space, action, sent):
     script = Script([decide(0)], [decide(0)], actions=actuators)
-    env = UnityVecEnv(script, agents_per_match=match)
+    env = scripted(script, agents_per_match=match)
     env.reset()
     with pytest.raises((ValueError, FloatingPointError)):
         env.step(np.array(action) * (np.nan if isinstance(space, spaces.Box) else 2))
@@ -242,14 +250,8 @@ TWO, FOUR = [decide(0), decide(1)], [decide(i) for i in range(4)]
 @pytest.mark.parametrize(
     ("messages", "kwargs", "complaint"),
     [
-        ([TWO, [decide(0)]], {}, r"ids \[1\] did not ask"),
-        ([TWO, [end(1), decide(0)]], {}, r"ids \[1\] did not ask"),
-        ([TWO, [*TWO, decide(2)]], {}, r"ids \[2\] joined"),
-        ([TWO, [decide(0), decide(2)]], {}, r"ids \[1\] did not ask for a decision and ids \[2\] joined"),
         ([TWO, [*TWO, decide(0)]], {}, "two decisions"),
-        ([[decide(0, team="A?team=0")], [decide(1, team="A?team=1")]], {}, "take turns"),
-        ([TWO, [*TWO, decide(2, team="B")]], {}, "several behaviours: A, B"),
-        ([FOUR, [end(0), end(2), *FOUR]], {"agents_per_match": 2}, r"\[0, 1\] ended for only.*\[0, 2\].*`matches`"),
+        ([FOUR, [end(0), end(2), *FOUR]], {"agents_per_match": 2}, r"\[0, 2\] restarted.*\[0, 1\].*`matches`"),
         (
             [FOUR, [*map(end, range(4)), *map(decide, range(4, 8))]],
             {"matches": [[0, 2], [1, 3]]},
@@ -258,7 +260,7 @@ TWO, FOUR = [decide(0), decide(1)], [decide(i) for i in range(4)]
         ([TWO, *[[]] * 100_000], {"timeout": 0.02}, "no decision in 0.02 s"),
     ],
 )
-def test_scenes_that_a_vec_env_cannot_express(messages, kwargs, complaint):
+def test_scenes_that_cannot_go_on(messages, kwargs, complaint):
     env = started(*messages, **kwargs)
     with pytest.raises(UnityError, match=complaint):
         step(env)
@@ -281,11 +283,15 @@ def test_other_behaviours_run_on_in_between():
         ({"behavior_name": 3}, "behavior_name must be"),
         ({"additional_args": {"-level": 3}}, "additional_args must be a list"),
         ({"agents_per_match": 3}, "equal matches of 3"),
-        ({"agents_per_match": 0}, "agents_per_match must be"),
+        ({"agents_per_match": 0}, "agents_per_match.* must be"),
         ({"matches": [[0, 1], [2, 9]]}, r"Their ids are .*\[0, 1, 2, 3\]"),
         ({"matches": [0, 1]}, "such as"),
         ({"matches": [[0], [1, 2]]}, "must have 1 agents"),
-        ({"agents_per_match": 2, "symmetry": Symmetry(agents=(0, 2, 1))}, "this env needs 2"),
+        ({"agents_per_match": 2, "teams": {"red": "Strikers"}}, "Did you mean 'Striker'"),
+        ({"max_agents": {"Strikr": 9}}, "Did you mean 'Striker'"),
+        ({"max_agents": 10**9}, "the limit is"),
+        ({"census_steps": -1}, "census_steps must be"),
+        ({"num_areas": 2}, "num_areas does not apply"),
         ({"agents_per_match": 2, "match_score": "best"}, "match_score"),
         ({"match_score": "max"}, "set agents_per_match"),
         ({"n_players": 2}, "n_players does not apply"),
@@ -298,7 +304,7 @@ def test_other_behaviours_run_on_in_between():
 def test_bad_arguments_leave_the_users_env_open(kwargs, complaint):
     script = Script(*[[decide(i, team="Striker?team=0") for i in range(4)]] * 101)
     with pytest.raises(ValueError, match=complaint):
-        UnityVecEnv(script, **kwargs)
+        scripted(script, **kwargs)
     assert not script.closed
 
 
@@ -306,5 +312,122 @@ def test_cem_takes_an_open_env():
     messages = itertools.cycle([[decide(1), decide(2)], [end(1, reward=1), end(2, reward=1), decide(1), decide(2)]])
     script = Script()
     script.messages = messages
-    model = CEM("MlpPolicy", UnityVecEnv(script), pop_size=4, seed=0).learn(40).learn(40)
+    model = CEM("MlpPolicy", scripted(script), pop_size=4, seed=0).learn(40).learn(40)
     assert model._n_updates > 0 and {episode["r"] for episode in model.ep_info_buffer} == {1}
+
+
+class Looping(Script):
+    """Starts its messages again at each reset, as a scene would."""
+
+    def __init__(self, *messages, **kwargs):
+        super().__init__(**kwargs)
+        self.loop = messages
+
+    def reset(self):
+        self.messages = itertools.cycle(self.loop)
+        self.step()
+
+
+def turn(info):
+    return ["acts" if acts else "out" if out else "-" for acts, out in zip(*flags(info), strict=True)]
+
+
+def flags(info):
+    return info["agents_acting"], info["agents_out"]
+
+
+def test_the_dead_are_out_until_their_group_starts_again_with_new_ids():
+    def area(group, *ids, how=decide, **kwargs):
+        return [how(i, i + 1, group=group, **kwargs) for i in ids]
+
+    env = started(
+        area(1, 0, 3) + area(2, 1, 2),
+        area(1, 3, how=end, reward=-1) + area(2, 1, how=end) + area(1, 0) + area(2, 2),
+        area(2, 2, how=end, group_reward=5, interrupted=True) + area(1, 0) + area(2, 2, 4),
+        area(1, 0, how=end) + area(1, 5, 0) + area(2, 2, 4),
+        agents_per_match="auto",
+    )
+    observations, _, dones, infos = step(env)
+    assert (observations[..., 0].tolist(), dones.tolist()) == ([[1, 0], [0, 3]], [False, False])
+    assert [turn(info) for info in infos] == [["acts", "out"], ["out", "acts"]]
+    assert infos[0]["agent_rewards"].tolist() == [0, -1]
+    observations, _, dones, (_, info) = step(env)
+    assert (observations[..., 0].tolist(), dones.tolist()) == ([[1, 0], [5, 3]], [False, True])
+    assert (turn(info), turn(env.reset_infos[1])) == (["out", "acts"], ["acts", "acts"])
+    assert info["terminal_observation"].tolist() == [[0], [3]] and info["TimeLimit.truncated"]
+    assert info["agent_scores"] == {"A_0": 0, "A_1": 5}
+    _, _, dones, (info, _) = step(env)
+    assert (dones.tolist(), info["TimeLimit.truncated"], info["match_score"]) == ([True, False], False, -1)
+    assert (env.agent_ids, env.reset_infos[0]) == ([[0, 5], [4, 2]], {})
+
+
+def test_new_groups_get_matches_of_their_own():
+    first = [decide(i, group=1 + i // 2) for i in range(4)]
+    later = [decide(4, group=3), decide(5, group=4), decide(6, group=4)]
+    env = started(first, [*map(end, range(4)), *later], agents_per_match=2)
+    step(env)
+    assert env.agent_ids == [[4, 1], [5, 6]]
+
+
+def test_the_census_finds_rivals_who_take_turns():
+    white, black = {"team": "Chess?team=0"}, {"team": "Chess?team=1"}
+    mate = [end(0, 0, 1, **white), end(1, 0, -1, **black)]
+    script = Looping([decide(0, 1, **white)], [decide(1, 2, **black)], [decide(0, 3, 0.5, **white)], mate)
+    env = UnityVecEnv(script, agents_per_match="auto")
+    assert env.roster.teams == {"team_0": (0,), "team_1": (1,)}
+    assert (env.reset().ravel().tolist(), turn(env.reset_infos[0])) == ([1, 0], ["acts", "-"])
+    steps = [env.step(np.array([[[0.25], [0.75]]])) for _ in range(3)]
+    assert script.sent[-3:] == [{0: [0.25]}, {1: [0.75]}, {0: [0.25]}]
+    assert [observations.ravel().tolist() for observations, *_ in steps] == [[0, 2], [3, 0], [1, 0]]
+    assert [dones.item() for _, _, dones, _ in steps] == [False, False, True]
+    (info,) = steps[-1][3]
+    assert (info["match_score"], info["team_scores"]) == (1.5, {"team_0": 1.5, "team_1": -1})
+
+
+def test_a_single_agent_that_waits_is_absent_and_keeps_its_observation():
+    env = started(
+        [decide(0, 1), decide(1, 2)], [decide(0, 3, 1)], [end(1, 9, 7), decide(0, 4)], [decide(0), decide(1, 5, 8)]
+    )
+    steps = [step(env) for _ in range(3)]
+    assert [observations[1].item() for observations, *_ in steps] == [2, 0, 5]
+    assert [rewards[1] for _, rewards, _, _ in steps] == [0, 7, 0]
+    assert [[info["is_absent"] for info in infos] for *_, infos in steps] == [[0, 0], [0, 1], [0, 1]]
+
+
+def test_agents_that_join_take_spare_seats_or_stay_idle():
+    messages = [decide(0)], [decide(0), decide(1, 5)], [end(0), decide(1, 6)], [decide(1)]
+    env = started(*messages, max_agents=2)
+    assert env.agent_ids == [[0], [-1]] and step(env)[0].tolist() == [[0], [5]]
+
+    script = Script(*messages)
+    env = scripted(script)
+    env.reset()
+    with pytest.warns(UserWarning, match="max_agents"):
+        step(env)
+    assert env.step(np.ones((1, 1)))[0].tolist() == [[6]]
+    env.step(np.ones((1, 1)))
+    assert script.sent[1:] == [{0: [1], 1: [0]}, {1: [1]}]
+
+
+@pytest.mark.parametrize(("group", "ends"), [(0, [False, True]), (1, [False, False])])
+def test_agents_that_restart_one_by_one(group, ends):
+    """Only a group has a way to say that its match is over."""
+    both = [decide(0, 1, group=group), decide(1, 2, group=group)]
+    env = started(both, [end(0, 8), *both], [end(1, 9), *both], agents_per_match=2)
+    steps = [step(env) for _ in range(2)]
+    assert [dones.item() for _, _, dones, _ in steps] == ends
+    if not group:
+        (info,) = steps[1][3]
+        assert info["terminal_observation"].tolist() == [[1], [9]] and turn(info) == ["acts", "out"]
+
+
+def test_a_run_of_an_earlier_format_keeps_its_spaces_and_its_score():
+    teams = [decide(0, 1, team="A?team=0"), decide(1, 1, team="A?team=1")]
+    ending = [end(0, 0, 1, "A?team=0"), end(1, 0, 2, "A?team=1")]
+    script = Script(teams, ending + teams, shapes=[(2,), (3, 8, 9)], actions=(0, (3,)))
+    env = scripted(script, **upgrade_env_kwargs({"agents_per_match": 2}))
+    assert env.action_space == spaces.Box(-1, 1, (2, 3))
+    assert env.observation_space["picture_0"] == spaces.Box(0, 255, (2, 3, 8, 9), np.uint8)
+    assert {key: part[0] for key, part in env.reset().items()} in env.observation_space
+    (info,) = env.step(np.array([[[0, 0, 1], [0, 1, 0]]]))[3]
+    assert (script.sent, info["match_score"]) == ([{0: [2]}, {1: [1]}], 3)

@@ -1,6 +1,7 @@
 """A stand-in for a Unity build: a process that calls Python over gRPC on loopback, in either protocol.
 
 `build(folder, **settings)` writes an executable that starts it. See `Settings` for what it can play and get wrong.
+It does what Unity's C# does with each message, and exits where a real scene would go wrong without a word.
 """
 
 import io
@@ -13,46 +14,56 @@ import subprocess
 import sys
 import time
 import uuid
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import grpc
 import numpy as np
 
 from sb3_arena.envs.unity import api4_messages as api4
 from sb3_arena.envs.unity import import_mlagents
+from tests.unity_games import GAMES
 
 ENGINE_CHANNEL = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
 PARAMETERS_CHANNEL = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
-ENGINE_SETTINGS = {2: ("time_scale", "<f"), 3: ("target_frame_rate", "<i"), 4: ("capture_frame_rate", "<i")}
+ENGINE_SETTINGS = {
+    0: ("window", "<ii"),
+    2: ("time_scale", "<f"),
+    3: ("target_frame_rate", "<i"),
+    4: ("capture_frame_rate", "<i"),
+}
 
 
 @dataclass
 class Settings:
-    protocol: str = "1.5.0"  # Or "API-4". Any other is announced and not spoken.
-    game: str = "echo"  # Or "tennis", or the path of a .demo file.
-    size: int = 2  # Courts of Tennis, or agents of Echo.
+    protocol: str = (
+        "1.5.0"  # Or "API-4", or "1.0.0" as Unity's package 1.0.8 speaks it. Any other is announced and not spoken.
+    )
+    game: str = "echo"  # Or another of `GAMES`, or the path of a .demo file.
+    size: int = 2  # Areas, or agents that play alone. `num_areas` multiplies it.
     shuffle: bool = False  # Report agents in a new order each time.
     new_ids: bool = False  # Give an agent a new id for each episode.
     canned: bool = False  # Repeat messages made beforehand, to take no time of its own.
     # Echo's.
     n_continuous: int = 2
     branches: list = field(default_factory=list)
-    camera: str = ""  # "png", "gray" or "floats".
+    camera: str = ""  # "png", "gray" or "floats". API-4 sends JPEG.
     channels_first: bool = False
     bystander: bool = False  # Add an agent of another behaviour.
     scene_length: int = 0  # API-4: steps until the whole scene is done.
     # Faults.
-    fault: str = ""  # "crash", "hang", "stop" or "nan", on the reply numbered `fault_at`; 0 is before connecting.
-    fault_at: int = 0
+    fault: str = ""  # "crash", "hang", "stop", "nan" or "nan reward".
+    fault_at: int = 0  # The number of the reply; 0 is before connecting.
     deaf: bool = False  # Stay on after the goodbye, along with a child process.
 
 
 def build(folder, name="Game", **settings):
     path = Path(folder, f"{name}.x86_64")
-    command = [sys.executable, __file__, json.dumps(asdict(Settings(**settings))), f"{path}.diary"]
-    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    command = [sys.executable, "-m", "tests.unity_player", json.dumps(asdict(Settings(**settings))), f"{path}.diary"]
+    root = shlex.quote(str(Path(__file__).parents[1]))
+    path.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{root} exec {shlex.join(command)} "$@"\n')
     path.chmod(0o755)
     return path
 
@@ -66,106 +77,41 @@ def diary(path):
     return list(launches.values())
 
 
-class Record(NamedTuple):
-    team: str
-    agent: int
-    vector: np.ndarray
-    reward: float = 0.0
-    done: bool = False
-    timed_out: bool = False
+def play_raw(path, policy, n_episodes, seed=0):
+    """Play a build as Unity does with a model of its own, with no env in between. Returns each behaviour's scores.
 
-
-class Tennis:
-    """The Udacity game. As there, only a fault serves again: a reset or a timeout leaves the ball where it is."""
-
-    def __init__(self, settings, rng):
-        from sb3_arena.envs.tennis import physics
-
-        self.physics, self.rng, self.n = physics, rng, settings.size
-        self.teams = ["TennisBrain"] * 2 if settings.protocol == "API-4" else ["Tennis?team=0", "Tennis?team=1"]
-        self.bodies = physics.serve(rng, self.n)
-        self.last_hits = np.full(self.n, physics.NOBODY, np.int8)
-        self.frames = np.zeros((self.n, 2, 24), np.float32)
-        self.steps = np.zeros(self.n, int)
-
-    def restart(self, courts, faults):
-        served = self.physics.serve(self.rng, len(courts))
-        served[~faults, 2] = self.bodies[courts[~faults], 2]
-        frames = np.zeros((len(courts), 2, 24), np.float32)
-        self.physics.observe(served, frames)
-        self.bodies[courts], self.frames[courts], self.steps[courts] = served, frames, 0
-        self.last_hits[courts[faults]] = self.physics.NOBODY
-
-    def records(self, courts, rewards, done=False, timed_out=None):
-        return [
-            Record(team, 2 * court + seat, self.frames[court, seat].copy(), rewards[court, seat], done, done and late)
-            for court, late in zip(courts, itertools.repeat(False) if timed_out is None else timed_out, strict=False)
-            for seat, team in enumerate(self.teams)
-        ]
-
-    def reset(self):
-        self.restart(np.arange(self.n), np.zeros(self.n, bool))
-        return self.records(range(self.n), np.zeros((self.n, 2)))
-
-    def step(self, actions):
-        actions = np.array([actions[agent] for agent in range(2 * self.n)], np.float32).reshape(self.n, 2, 2)
-        rewards, faults = self.physics.step(self.bodies, self.last_hits, actions)
-        self.physics.observe(self.bodies, self.frames)
-        self.steps += 1
-        over = np.flatnonzero(faults | (self.steps >= self.physics.MAX_STEPS))
-        endings = self.records(over.tolist(), rewards, True, (~faults[over]).tolist())
-        if len(over):
-            self.restart(over, faults[over])
-            rewards[over] = 0
-        return endings + self.records(range(self.n), rewards)
-
-
-class Echo:
-    """Agent `i` sees (i, its step, a random number, its last action) and earns i + 1 a step for i + 2 steps.
-
-    Odd agents time out.
+    `policy(behavior, sensors, masks)` gets an array for each sensor, with channels first, and masks that are true
+    where allowed. It returns the continuous and the discrete actions, each with a row for each agent, or None.
     """
+    import_mlagents()
+    from sb3_arena.envs.unity.player import Player
+    from sb3_arena.envs.unity.protocols import connect
 
-    def __init__(self, settings, rng):
-        self.rng, self.settings = rng, settings
-        self.n_actions = settings.n_continuous + len(settings.branches)
-        self.steps = [0] * settings.size
-
-    def record(self, agent, action=None, *outcome):
-        vector = [agent, self.steps[agent], self.rng.random(), *(action or [0] * self.n_actions)]
-        return Record("Echo?team=0", agent, np.array(vector), *outcome)
-
-    def bystanders(self):
-        return [Record("Bystander?team=0", self.settings.size, np.zeros(2))] * self.settings.bystander
-
-    def reset(self):
-        self.steps = [0] * self.settings.size
-        return [self.record(agent) for agent in range(self.settings.size)] + self.bystanders()
-
-    def step(self, actions):
-        records = self.bystanders()
-        for agent in range(self.settings.size):
-            self.steps[agent] += 1
-            done = self.steps[agent] == agent + 2
-            records.append(self.record(agent, actions[agent], agent + 1.0, done, done and agent % 2 == 1))
-            if done:
-                self.steps[agent] = 0
-                records.append(self.record(agent))
-        return records
+    scores, totals = defaultdict(list), {}
+    with closing(connect(Player(path, [], 0, 60), seed, 20)) as scene:
+        scene.send_reset()
+        while sum(map(len, scores.values())) < n_episodes:
+            report, actions = scene.receive(), {}
+            for name, batch in report.endings.items():
+                ended = zip(batch.ids, batch.rewards.tolist(), strict=True)
+                scores[name.partition("?")[0]] += [totals.pop(i) + reward for i, reward in ended if i in totals]
+            for name, batch in report.decisions.items():
+                for agent, reward in zip(batch.ids, batch.rewards.tolist(), strict=True):
+                    totals[agent] = totals[agent] + reward if agent in totals else 0.0
+                masks = None if batch.forbidden is None else ~batch.forbidden
+                parts = policy(name.partition("?")[0], batch.observations, masks)
+                actions[name] = np.hstack([part for part in parts if part is not None])
+            scene.send_actions(actions)
+    return dict(scores)
 
 
-def picture_of(vector):
-    """(36, 40, 3) bytes, in which the order of the axes shows."""
-    picture = np.zeros((36, 40, 3), np.uint8)
-    picture[1, 2] = 30 * (vector[0] + 1), 30 * vector[1], 255
-    return picture
-
-
-def png_of(vector):
+def compressed(picture, file_format):
+    """Unity packs channels in threes, and sends such files end to end."""
     from PIL import Image
 
-    file = io.BytesIO()
-    Image.fromarray(picture_of(vector)).save(file, "png")
+    file, values = io.BytesIO(), np.rint(picture * 255).astype(np.uint8)
+    for first in range(0, values.shape[2], 3):
+        Image.fromarray(values[..., first : first + 3]).save(file, file_format)
     return file.getvalue()
 
 
@@ -192,6 +138,7 @@ class Player:
         self.settings, self.diary_path = settings, diary_path
         self.n_replies = 0
         self.ids, self.next_id = {}, itertools.count()
+        self.has_graphics = "-nographics" not in arguments
         self.note(arguments=arguments, folder=os.getcwd())
         if settings.deaf:
             self.note(child=subprocess.Popen(["sleep", "600"]).pid)
@@ -231,18 +178,26 @@ class Player:
     def id_of(self, record):
         if record.agent not in self.ids:
             self.ids[record.agent] = next(self.next_id)
-        return self.ids.pop(record.agent) if record.done and self.settings.new_ids else self.ids[record.agent]
+        is_last = record.switched_off or (record.done and self.settings.new_ids)
+        return self.ids.pop(record.agent) if is_last else self.ids[record.agent]
 
-    def vector_of(self, record):
-        is_broken = self.settings.fault == "nan" and self.n_replies >= self.settings.fault_at
-        return (record.vector * np.nan if is_broken else record.vector).tolist()
+    def spoiled(self, values, fault):
+        return values * np.nan if self.settings.fault == fault and self.n_replies >= self.settings.fault_at else values
+
+    def seen(self, picture):
+        """With no graphics a camera gives plain grey."""
+        return picture if self.has_graphics or not self.settings.camera else np.full(picture.shape, 205 / 255)
+
+    def make_game(self, seed=0, n_areas=1):
+        settings = replace(self.settings, size=self.settings.size * n_areas)
+        return GAMES[settings.game](settings, np.random.default_rng(seed))
 
     def play(self):
-        seed = self.shake_hands()
+        seed, n_areas = self.shake_hands()
         self.note(seed=seed)
         self.order_rng = np.random.default_rng(seed)
         command = self.exchange(self.Message())
-        game = {"echo": Echo, "tennis": Tennis}[self.settings.game](self.settings, np.random.default_rng(seed))
+        self.game = game = self.make_game(seed, n_areas)
         while True:
             records = game.reset() if self.read_command(command) == "reset" else game.step(self.actions(command))
             if self.settings.canned:
@@ -277,11 +232,16 @@ class CurrentPlayer(Player):
         super().__init__(*arguments)
 
     def shake_hands(self):
-        greeting = {"communication_version": self.settings.protocol, "capabilities": {"baseRLCapabilities": True}}
-        reply = self.exchange(self.Message(unity_output={"rl_initialization_output": greeting}))
-        assert reply.rl_initialization_input.communication_version.startswith("1.")
-        assert reply.rl_initialization_input.capabilities.baseRLCapabilities
-        return reply.rl_initialization_input.seed
+        self.is_old = self.settings.protocol == "1.0.0"
+        greeting = {
+            "communication_version": self.settings.protocol,
+            "package_version": "1.0.8" if self.is_old else "3.0.0" if self.settings.channels_first else "2.0.1",
+            "capabilities": {"baseRLCapabilities": True},
+        }
+        reply = self.exchange(self.Message(unity_output={"rl_initialization_output": greeting})).rl_initialization_input
+        assert reply.communication_version.startswith("1.") and reply.capabilities.baseRLCapabilities
+        assert not self.is_old or int(reply.package_version.split(".")[1]) <= 25, "The trainer is too new."
+        return reply.seed, reply.num_areas
 
     def read_command(self, command):
         assert command.HasField("rl_input")
@@ -292,17 +252,23 @@ class CurrentPlayer(Player):
             (first,) = struct.unpack_from("<i", body)
             if channel == ENGINE_CHANNEL:
                 name, code = ENGINE_SETTINGS[first]
-                self.note(**{name: struct.unpack_from(code, body, 4)[0]})
+                self.note(**{name: struct.unpack_from(code, body, 4)[-1]})
             elif channel == PARAMETERS_CHANNEL:
                 self.note(**{body[4 : 4 + first].decode(): struct.unpack_from("<f", body, 8 + first)[0]})
         return "reset" if command.rl_input.command == 1 else "step"
 
     def actions(self, command):
-        return {
-            agent: [*action.continuous_actions, *action.discrete_actions]
-            for team, agents in self.waiting.items()
-            for agent, action in zip(agents, command.rl_input.agent_actions[team].value, strict=True)
-        }
+        actions = {}
+        for behavior, records in self.waiting.items():
+            n_continuous, branches = self.game.actuators
+            for record, action in zip(records, command.rl_input.agent_actions[behavior].value, strict=True):
+                own = [*action.continuous_actions, *action.discrete_actions]
+                actions[record.agent] = own = action.vector_actions_deprecated[:] if self.is_old else own
+                options = itertools.accumulate(branches, initial=0)
+                for choice, size, first in zip(own[n_continuous:], branches, options, strict=False):
+                    assert 0 <= choice < size, "IndexOutOfRangeException"
+                    assert not (record.forbidden and record.forbidden[first + int(choice)]), "A masked action."
+        return actions
 
     def messages(self, records):
         """Episodes end on any of a step's five ticks, and only on the last do agents also ask for decisions."""
@@ -316,34 +282,46 @@ class CurrentPlayer(Player):
             yield message
 
     def add(self, output, agent_id, record):
-        settings = self.settings
-        if record.team not in self.announced:
-            self.announced.add(record.team)
-            spec = {
-                "num_continuous_actions": settings.n_continuous,
-                "num_discrete_actions": len(settings.branches),
-                "discrete_branch_sizes": settings.branches,
-            }
-            output.rl_initialization_output.brain_parameters.add(brain_name=record.team, action_spec=spec)
-        info = output.rl_output.agentInfos[record.team].value.add(
-            id=agent_id, reward=record.reward, done=record.done, max_step_reached=record.timed_out
+        if record.behavior not in self.announced:
+            self.announced.add(record.behavior)
+            n_continuous, branches = self.game.actuators
+            brain = output.rl_initialization_output.brain_parameters.add(brain_name=record.behavior)
+            if self.is_old:
+                brain.vector_action_size_deprecated.extend(branches or [n_continuous])
+                brain.vector_action_space_type_deprecated = int(not branches)
+            else:
+                brain.action_spec.num_continuous_actions = n_continuous
+                brain.action_spec.num_discrete_actions = len(branches)
+                brain.action_spec.discrete_branch_sizes.extend(branches)
+        info = output.rl_output.agentInfos[record.behavior].value.add(
+            id=agent_id,
+            reward=self.spoiled(record.reward, "nan reward"),
+            done=record.done,
+            max_step_reached=record.timed_out,
+            group_id=record.group,
+            group_reward=record.group_reward,
+            action_mask=map(bool, record.forbidden),
         )
-        if settings.branches and record.agent == 1:
-            info.action_mask.extend([True] + [False] * (sum(settings.branches) - 1))
-        if settings.camera:
-            self.add_camera(info.observations.add(name="CameraSensor"), record.vector)
-        info.observations.add(shape=[len(record.vector)], float_data={"data": self.vector_of(record)})
+        for values in record.sensors:
+            if values.ndim == 3:
+                self.add_picture(info.observations.add(), self.seen(values))
+            else:
+                info.observations.add(shape=values.shape, float_data={"data": self.spoiled(values, "nan").tolist()})
         if not record.done:
-            self.waiting.setdefault(record.team, []).append(record.agent)
+            self.waiting.setdefault(record.behavior, []).append(record)
 
-    def add_camera(self, sensor, vector):
+    def add_picture(self, sensor, picture):
+        camera = self.settings.camera
         axes = (2, 0, 1) if self.settings.channels_first else (0, 1, 2)
-        sensor.shape.extend((36, 40, 1 if self.settings.camera == "gray" else 3)[axis] for axis in axes)
-        sensor.dimension_properties.extend((2, 2, 1)[axis] for axis in axes)
-        if self.settings.camera == "floats":
-            sensor.float_data.data.extend((picture_of(vector).transpose(axes) / 255).ravel().tolist())
+        shape = (*picture.shape[:2], 1 if camera == "gray" else picture.shape[2])
+        sensor.shape.extend(shape[axis] for axis in axes)
+        if not self.is_old:
+            sensor.name = "Eye" if camera else "GridSensor"
+            sensor.dimension_properties.extend((2, 2, 1)[axis] for axis in axes)
+        if camera == "floats" or picture.shape[2] % 3:
+            sensor.float_data.data.extend(picture.transpose(axes).ravel().tolist())
         else:
-            sensor.compression_type, sensor.compressed_data = 1, png_of(vector)
+            sensor.compression_type, sensor.compressed_data = 1, compressed(picture, "png")
 
 
 class DemoPlayer(CurrentPlayer):
@@ -365,21 +343,24 @@ class Api4Player(Player):
     port_flag, service, Message = "--port", "UnityToExternal", api4.Message
 
     def shake_hands(self):
-        settings, is_tennis = self.settings, self.settings.game == "tennis"
-        self.brain = "TennisBrain" if is_tennis else "Echo"
-        brain = {
-            "name": self.brain,
-            "brain_type": 2,
-            "observation_size": 8 if is_tennis else 3 + settings.n_continuous + len(settings.branches),
-            "n_stacked": 3 if is_tennis else 1,
-            "observation_type": 1,
-            "action_size": settings.n_continuous or settings.branches[0],
-            "action_type": int(settings.n_continuous > 0),
-            "cameras": [{"width": 40, "height": 36, "gray": settings.camera == "gray"}] * bool(settings.camera),
-        }
-        parameters = {"pairs": [] if is_tennis else [{"key": "gravity", "value": 9.81}]}
-        greeting = {"name": "Academy", "version": settings.protocol, "brains": [brain], "parameters": parameters}
-        return self.exchange(self.Message(unity_output={"greeting": greeting})).welcome.seed
+        game, brains = self.make_game(), {}
+        for record in game.reset():
+            n_continuous, branches = game.actuators
+            n_stacked = 3 if self.settings.game == "tennis" else 1
+            brains[record.behavior] = {
+                "name": record.behavior,
+                "brain_type": 2,
+                "observation_size": len(record.sensors[-1]) // n_stacked,
+                "n_stacked": n_stacked,
+                "observation_type": 1,
+                "action_size": n_continuous or branches[0],
+                "action_type": int(n_continuous > 0),
+                "cameras": [{"width": 40, "height": 36, "gray": self.settings.camera == "gray"}]
+                * len(record.sensors[1:]),
+            }
+        greeting = {"name": "Academy", "version": self.settings.protocol, "brains": brains.values()}
+        greeting["parameters"] = {"pairs": [{"key": name, "value": 1} for name in game.parameters]}
+        return self.exchange(self.Message(unity_output={"greeting": greeting})).welcome.seed, 1
 
     def read_command(self, command):
         assert command.HasField("step")
@@ -387,14 +368,18 @@ class Api4Player(Player):
             assert self.scene_steps < (self.settings.scene_length or np.inf), "The scene is done and needs a reset."
             return "step"
         assert command.step.HasField("parameters")  # Unity reads them without looking.
-        self.note(is_training=command.step.is_training, **{p.key: p.value for p in command.step.parameters.pairs})
+        if self.n_replies > 2:  # The first reset ends the handshake, and its settings are lost.
+            self.note(is_training=command.step.is_training, **{p.key: p.value for p in command.step.parameters.pairs})
         self.scene_steps = -1
         return "reset"
 
     def actions(self, command):
-        (brain,) = command.step.brains
-        assert brain.key == self.brain
-        return {agent: action.values[:] for agent, action in zip(self.waiting, brain.value.actions, strict=True)}
+        actions = {}
+        for brain in command.step.brains:
+            pairs = zip(self.waiting.pop(brain.key), brain.value.actions, strict=True)
+            actions.update((agent, action.values[:]) for agent, action in pairs)
+        assert not self.waiting
+        return actions
 
     def messages(self, records):
         """An agent that is done has been reset: its ending comes with the next episode's first observation."""
@@ -402,20 +387,23 @@ class Api4Player(Player):
         decisions = [record for record in records if not record.done]
         decisions = self.shuffled(decisions) if self.n_replies > 2 else decisions
         self.scene_steps += 1
-        message = self.Message()
+        message, self.waiting, brains = self.Message(), defaultdict(list), {}
         message.unity_output.step.global_done = self.scene_steps == self.settings.scene_length > 0
-        agents = message.unity_output.step.brains.add(key=self.brain).value.agents
         for record in decisions:
+            if record.behavior not in brains:
+                brains[record.behavior] = message.unity_output.step.brains.add(key=record.behavior)
             outcome = endings.get(record.agent, record)
-            agents.add(
+            brains[record.behavior].value.agents.add(
                 id=9000 - 14 * record.agent,  # Object handles, in no useful order.
-                vector=self.vector_of(record),
-                pictures=[png_of(record.vector)] if self.settings.camera else [],
-                reward=outcome.reward,
+                vector=self.spoiled(record.sensors[-1], "nan").tolist(),
+                pictures=[compressed(self.seen(picture), "jpeg") for picture in record.sensors[:-1]],
+                reward=self.spoiled(outcome.reward, "nan reward"),
                 done=outcome.done,
                 max_step_reached=outcome.timed_out,
             )
-        self.waiting = [record.agent for record in decisions]
+            self.waiting[record.behavior].append(record.agent)
+        if self.settings.bystander:
+            self.note(bystander_did=next(r.sensors[0] for r in decisions if r.behavior == "Bystander").tolist())
         yield message
 
 

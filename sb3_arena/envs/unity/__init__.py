@@ -1,8 +1,9 @@
 """Unity scenes as VecEnvs.
 
-`env` is the VecEnv. Its `layout` maps sensors and actuators to spaces, its `stage` steps all players as one, and
-`seating` keeps each agent in its slot.
 A `scene` is the source of messages: `protocols` speaks to a `player` over gRPC, `open_env` to an `mlagents_envs` env.
+At `launch`, a `census` finds the agents and a `lineup` deals them out to seats, one for each agent of each match.
+Then `seating` keeps each agent in its seat, the `stage` steps all players as one, `matches` tells when one is over,
+and `layout` turns the seats' arrays into the observations and actions of `env`, the VecEnv.
 """
 
 import lazy_loader

@@ -1,11 +1,9 @@
 """A Unity scene as a VecEnv."""
 
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
-from functools import partial
+from dataclasses import replace
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -14,40 +12,53 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_arena.common.checks import check_choice, check_count, check_flag, check_number
-from sb3_arena.common.labels import labelled
+from sb3_arena.common.checks import check_choice, check_flag, check_number
+from sb3_arena.common.masks import MASK_KEY
+from sb3_arena.common.roster import SCORE_RULES
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
+from sb3_arena.common.teams import Teams
+from sb3_arena.envs.unity import udacity
+from sb3_arena.envs.unity.census import kind_in
 from sb3_arena.envs.unity.description import UnityAgent
 from sb3_arena.envs.unity.errors import UnityError
-from sb3_arena.envs.unity.layout import Layout
+from sb3_arena.envs.unity.launch import Casting, Launcher, refuse
+from sb3_arena.envs.unity.layout import Form, Layout, Readings, byte_sensors, make_roster
+from sb3_arena.envs.unity.matches import Finish, Matches
 from sb3_arena.envs.unity.mlagents import import_mlagents
-from sb3_arena.envs.unity.process import find_executable
-from sb3_arena.envs.unity.scene import Behavior, Scene
-from sb3_arena.envs.unity.seating import Ending, Seating
-from sb3_arena.envs.unity.stage import Stage
+from sb3_arena.envs.unity.scene import Scene, base_name
+from sb3_arena.envs.unity.seating import Ending
 
-MAX_PLAYERS = 64
-EDITOR_PORT = 5004
-TRAINING_TIME_SCALE = 20.0
-_SCORES: dict[str, Callable[[np.ndarray], Any]] = {"sum": np.sum, "mean": np.mean, "max": np.max}
-_UDACITY_TENNIS = {"TennisBrain": Behavior(((24,),), 2, ())}
+Info = dict[str, Any]
 
 
 class UnityVecEnv(VecEnv):
-    """One slot for each agent of a Unity scene or, with `agents_per_match`, for each match.
+    """One parallel env for each agent of a Unity scene or, with `agents_per_match`, for each match.
+
+    A match follows the multi-agent contract, so its agents may differ, die, join and decide at different times.
 
     :param source: the path of a build, None to wait for the Editor, or an open `mlagents_envs` env.
-    :param n_players: copies of the build to run side by side. Each adds its scene's slots.
-    :param behavior_name: the behaviour to train, if there are several: `"Striker"` for all its teams,
-        `"Striker?team=0"` for one, or a list. Other agents get zeros for actions.
-    :param agents_per_match: group agents into matches, dealing out each team in the order of its ids.
+    :param n_players: copies of the build to run side by side. Each adds its scene's parallel envs.
+    :param behavior_name: the behaviours to train, if not all: `"Striker"` for all its teams, `"Striker?team=0"` for
+        one, or a list. Other agents stay idle.
+    :param agents_per_match: group agents into matches of this size, or with `"auto"` into one for each of Unity's
+        agent groups. That is the default if agents differ in their sensors or actions.
     :param matches: the ids of each match's agents, in place of that rule.
+    :param teams: each team's agents, as in `{"red": ["Goalie_0", "Striker_0"], ...}`, or False for one team of all.
+        By default they are Unity's.
     :param symmetry: the symmetry of a match, for flipped replay. The Udacity Tennis build has its own by default.
-    :param match_score: how agents' episode totals make the score: by default `"sum"`, for that build `"max"`.
-    :param uint8_pictures: give sensors of rank 3 as bytes, as SB3 expects of pictures. If False, they stay floats.
+    :param match_score: how the episode totals of a team's agents make its score: `"sum"` by default, and the course's
+        rule for Udacity's builds. `"max"`, the best agent's, makes all agents one team unless `teams` is given.
+    :param stack_agents: give a match of like agents spaces of (agents, ...), with a score for each discrete option,
+        for algorithms that need a Box.
+    :param max_agents: for scenes that add agents: the most that a behaviour has at once, or that number by name.
+    :param census_steps: for how many decisions to watch a new scene, to find all its agents, before resetting it.
+    :param uint8_pictures: whether sensors of rank 3 become bytes, as SB3 expects of pictures, or stay floats. By
+        default they become bytes, except beside other sensors if too small for SB3's CNN.
     :param seed: Unity's seed. Each player gets a different one from it.
+    :param num_areas: copies of the training area, in a scene with a Training Area Replicator.
     :param time_scale: game seconds per second; 20 by default. API-4 knows only 1 and, for anything above, its fastest.
+    :param no_graphics: start the build with no window. Cameras then see nothing.
     :param environment_parameters: numbers that the scene reads, by name.
     :param render_mode: `"human"` shows the game at its own pace, whatever `time_scale` and `no_graphics` say.
     :param additional_args: more arguments for the build.
@@ -58,6 +69,10 @@ class UnityVecEnv(VecEnv):
     spec = None
     #: Seeding restarts the simulator, so an algorithm should not do it for every episode.
     is_slow_to_seed = True
+    #: The mean score of 100 episodes that solves one of Udacity's builds.
+    reward_threshold: float | None = None
+    #: How many parallel envs' episodes the course averages into one: Reacher's arms.
+    envs_per_episode = 1
 
     def __init__(
         self,
@@ -65,12 +80,17 @@ class UnityVecEnv(VecEnv):
         n_players: int = 1,
         *,
         behavior_name: str | Sequence[str] | None = None,
-        agents_per_match: int | None = None,
+        agents_per_match: int | Literal["auto"] | None = None,
         matches: Sequence[Sequence[int]] | None = None,
+        teams: Teams | Literal[False] | None = None,
         symmetry: Symmetries | None = None,
-        match_score: Literal["sum", "mean", "max"] | None = None,
-        uint8_pictures: bool = True,
+        match_score: Literal["sum", "mean", "max", "min"] | None = None,
+        stack_agents: bool = False,
+        max_agents: int | Mapping[str, int] | None = None,
+        census_steps: int = 20,
+        uint8_pictures: bool | None = None,
         seed: int | None = None,
+        num_areas: int = 1,
         time_scale: float | None = None,
         no_graphics: bool = False,
         environment_parameters: Mapping[str, float] | None = None,
@@ -80,89 +100,102 @@ class UnityVecEnv(VecEnv):
         timeout: float = 60.0,
     ) -> None:
         import_mlagents()
-        is_build = isinstance(source, str | os.PathLike)
-        check_count("n_players", n_players)
-        check_number("n_players", n_players, most=MAX_PLAYERS)
-        check_number("timeout", timeout, above=0)
-        check_number("time_scale", 1 if time_scale is None else time_scale, above=0, most=100)
-        check_flag("no_graphics", no_graphics)
-        check_flag("uint8_pictures", uint8_pictures)
+        check_flag("stack_agents", stack_agents)
+        check_flag("uint8_pictures", True if uint8_pictures is None else uint8_pictures)
         check_choice("render_mode", render_mode, (None, "human", "rgb_array"))
-        check_choice("match_score", match_score, (None, *_SCORES))
-        if port is not None:
-            check_count("port", port)
-            check_number("port", port, most=65535)
-        if not isinstance(additional_args, list | tuple):
-            raise ValueError(f"additional_args must be a list, such as ['-level', 3], not {additional_args!r}.")
-        names = behavior_name if isinstance(behavior_name, list | tuple) else [behavior_name]
-        if behavior_name is not None and not all(isinstance(name, str) for name in names):
-            raise ValueError(f"behavior_name must be a name or a list of names, not {behavior_name!r}.")
-        if is_build:
-            _refuse("a build, which gets a free port", port=port)
-        else:
-            launch_options = {"no_graphics": no_graphics, "additional_args": additional_args}
-            _refuse("a scene that is already running", n_players=n_players > 1, **launch_options)
-            if source is not None:
-                _refuse("an env that you opened: set that when you open it", port=port, time_scale=time_scale)
-        match_size = _match_size(agents_per_match, matches)
-        if not match_size:
-            _refuse("single agents: set agents_per_match too", match_score=match_score)
-
-        self._executable = find_executable(source) if is_build else None
-        self._open_env = None if is_build else source
-        self._n_players, self._port, self._timeout = n_players, port or EDITOR_PORT, timeout
-        self._behavior_names = [behavior_name] if isinstance(behavior_name, str) else list(behavior_name or ())
-        self._match_size = match_size or 1
-        self._seat = partial(Seating, match_size=self._match_size, matches=matches)
-        self._time_scale = 1.0 if render_mode == "human" else time_scale or TRAINING_TIME_SCALE
-        self._no_graphics = no_graphics and render_mode != "human"
-        self._arguments = ["-nographics", "-batchmode"] * self._no_graphics + list(map(str, additional_args))
+        check_choice("match_score", match_score, (None, *SCORE_RULES))
+        as_symmetries(symmetry)
+        self._casting = Casting(behavior_name, agents_per_match, matches, max_agents, census_steps)
+        self._launcher = Launcher(
+            source,
+            n_players,
+            num_areas,
+            time_scale,
+            no_graphics,
+            render_mode == "human",
+            additional_args,
+            port,
+            timeout,
+        )
         self._parameters: dict[str, float] = {}
         self._scenes: list[Scene] = []
-        # The last observations, one array for each of the layout's keys. Empty until `reset()`.
-        self._parts: list[np.ndarray] = []
+        # None until `reset()`.
+        self._observations: Any = None
         # Nothing has happened since the launch, so `reset()` has nothing to do.
         self._is_fresh = False
         self._closed = False
-        self.render_mode = render_mode
+        self.render_mode, self.symmetry = render_mode, symmetry
         self.set_environment_parameters(environment_parameters or {})
-        symmetries = as_symmetries(symmetry)
 
         try:
-            self._stage: Stage = self._launch(seed)
-            self._layout = Layout(self._stage.behavior, (match_size,) if match_size else (), uint8_pictures)
-            for each in symmetries:
-                each.check_spaces(self._layout.observation_space, self._layout.action_space)
+            self._launch(seed)
+            seating = self._stage.seatings[0]
+            self._match_size = size = seating.match_size
+            self._is_match = size > 1 or agents_per_match == 1 or matches is not None
+            if not self._is_match and agents_per_match is None:
+                options = {"match_score": match_score, "teams": teams, "stack_agents": stack_agents}
+                refuse("single agents: set agents_per_match too", **options)
+            teams = False if not self._is_match or (teams is None and match_score == "max") else teams
+            self._lay_out(
+                "single" if not self._is_match else "stacked" if stack_agents else "joined", teams, uint8_pictures
+            )
         except BaseException as error:
             self._abandon(error)
             raise
-        self.symmetry = symmetry
-        if match_size == 2 and self._scenes[0].behaviors == _UDACITY_TENNIS:  # Declare what our simulator does.
-            self.symmetry = Symmetry(agents=(1, 0)) if symmetry is None else symmetry
-            self.cooperative, match_score = True, match_score or "max"
-        if match_size:
-            self.n_agents = match_size
-        self._score = _SCORES[match_score or "sum"] if match_size else None
-        n_slots = self._stage.n_seats // self._match_size
-        super().__init__(n_slots, self._layout.observation_space, self._layout.action_space)
-        shapes, n_continuous, branches = self._stage.behavior
-        pictures = tuple(sensor for sensor, shape in enumerate(shapes) if len(shape) == 3 and uint8_pictures)
-        names = tuple(dict.fromkeys(team.partition("?")[0] for team in self._stage.seatings[0].teams))
-        agent = UnityAgent(names[0], "0", shapes, n_continuous, tuple(branches), pictures, names[1:])
-        self.action_space = labelled(self.action_space, behaviors=[asdict(agent)] * self._match_size)
-        self._actions_shape = (n_slots, *(self.action_space.shape or ()))
-        self._totals = np.zeros((n_slots, self._match_size))
-        self._n_steps, self._starts, self._start_time = 0, np.zeros(n_slots, int), time.time()
-        self._ones = np.ones(self._match_size, np.float32)
+        n_envs, envs_per_player = self._stage.n_seats // size, len(seating.agents) // size
+        project = udacity.project_of(seating.scene.behaviors)
+        self._score_rule = match_score or udacity.SCORE_RULES.get(project, "sum")
+        self._follow_the_course(project, envs_per_player)
+        if self._is_match:
+            self.n_agents = size
+        has_groups = any(agent.group for agent in seating.agents)
+        self._matches = Matches(n_envs, size, has_groups)
+        # Agents of different behaviours in one team, and in no group, may have nothing to do with each other.
+        play_together = isinstance(agents_per_match, int) or self.roster.has_rivals
+        self._doubts_pairing = play_together and envs_per_player > 1 and not (has_groups or matches)
+        super().__init__(n_envs, self._layout.observation_space, self._layout.action_space)
+        self._actions_shape = (n_envs, *(self.action_space.shape or ()))
+        self._totals = np.zeros((n_envs, size))
+        self._n_steps, self._starts, self._start_time = 0, np.zeros(n_envs, int), time.time()
+        self._ones = np.ones(size, np.float32)
+
+    def _lay_out(self, form: Form, teams: Teams | Literal[False] | None, uint8_pictures: bool | None) -> None:
+        """Make the roster and the spaces from the first match's seats."""
+        seating, size = self._stage.seatings[0], self._match_size
+        names = [base_name(agent.behavior_name) for agent in seating.agents[:size]]
+        unlisted = [name for name in self._casting.playing_in(seating.scene) if base_name(name) not in names]
+        agents = []
+        for name, kind in zip(names, seating.kinds, strict=False):
+            alike = [other for other in unlisted if size == 1 or kind_in(seating.scene, other) == kind]
+            pictures = byte_sensors(kind.behavior.sensor_shapes, uint8_pictures)
+            other_names = tuple(sorted(set(map(base_name, alike))))
+            agents.append(UnityAgent(name, f"team_{kind.team}", *kind.behavior, pictures, other_names))
+        self.roster = make_roster(agents, teams, form)
+        team_of = {position: team for team, own in self.roster.teams.items() for position in own}
+        self._layout = Layout([replace(x, team=team_of[i]) for i, x in enumerate(agents)], self.roster, form)
+
+    def _follow_the_course(self, project: str, envs_per_player: int) -> None:
+        if project == "Tennis":
+            if self._match_size != 2:
+                return
+            self.cooperative = True  # Declare what our simulator does.
+            self.symmetry = Symmetry(agents=(1, 0)) if self.symmetry is None else self.symmetry
+        if not self._is_match or self._score_rule == udacity.SCORE_RULES.get(project, "sum"):
+            self.reward_threshold = udacity.THRESHOLDS.get(project)
+        if project == "Reacher":
+            self.envs_per_episode = envs_per_player
 
     @property
     def agent_ids(self) -> list[list[int]]:
-        """Unity's ids of the agents now in each slot. Each player has its own."""
+        """Unity's ids of the latest agents in each parallel env, or -1 for none yet. Each player has its own."""
         ids = [agent.id for seating in self._stage.seatings for agent in seating.agents]
         return np.reshape(ids, (-1, self._match_size)).tolist()
 
     def set_environment_parameters(self, parameters: Mapping[str, float]) -> None:
-        """They reach the scene with the next step or, under API-4, with the next `reset()`."""
+        """Change numbers that the scene reads. They arrive with the next step or, under API-4, the next `reset()`.
+
+        :param parameters: the new values, by name.
+        """
         if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
             raise ValueError(f"environment_parameters must map names to numbers, not {parameters!r}.")
         for name, value in parameters.items():
@@ -172,30 +205,13 @@ class UnityVecEnv(VecEnv):
         self._parameters.update(parameters)
         self._is_fresh = False
 
-    def _launch(self, seed: int | None) -> Stage:
-        # These need the extra, which `import_mlagents` has found by now.
-        from sb3_arena.envs.unity.open_env import OpenScene
-        from sb3_arena.envs.unity.player import Player
-        from sb3_arena.envs.unity.protocols import connect
-
-        seeds = [derive_seed(seed, f"player {number}") for number in range(self._n_players)]
-        if self._open_env is not None:
-            self._scenes = [OpenScene(self._open_env)]
-        else:
-            with ExitStack() as on_failure:
-                players = []
-                for _ in seeds:
-                    players.append(Player(self._executable, self._arguments, self._port, self._timeout))
-                    on_failure.callback(players[-1].close)
-                self._scenes = [connect(*pair, self._time_scale) for pair in zip(players, seeds, strict=True)]
-                on_failure.pop_all()
+    def _launch(self, seed: int | None) -> None:
+        self._scenes = self._launcher.launch(seed)
         if self._parameters:
             self.set_environment_parameters(self._parameters)
-        stage = Stage(self._scenes, self._behavior_names, self._seat, self._timeout)
-        if self._no_graphics and self._scenes[0].has_camera:
-            raise ValueError("This scene has cameras, which see nothing with no_graphics=True. Leave it out.")
+        self._stage = self._casting.seat(self._scenes, self._launcher.no_graphics, self._launcher.timeout)
+        self._rng = np.random.default_rng(derive_seed(seed, "allowed choices"))
         self._launch_seed, self._is_fresh = seed, True
-        return stage
 
     def reset(self) -> VecEnvObs:
         """Unity takes a seed only as it starts, so after `seed()` this restarts a build's players."""
@@ -203,164 +219,204 @@ class UnityVecEnv(VecEnv):
             raise UnityError("This env is closed. Make a new one.")
         if any(self._options):
             raise ValueError("Unity takes no reset options. Use set_environment_parameters().")
-        seed = self._seeds[0] if self._executable else None
+        seed = self._seeds[0] if self._launcher.executable else None
         self._reset_seeds()
         try:
             if not self._scenes or (seed is not None and not (self._is_fresh and seed == self._launch_seed)):
                 self._stop()
-                stage = self._launch(seed)
-                if (stage.behavior, stage.n_seats) != (self._stage.behavior, self._stage.n_seats):
-                    raise UnityError(
-                        "The scene has started again with other agents. A VecEnv needs the same each time."
-                    )
-                self._stage = stage
+                self._launch(seed)
             elif not self._is_fresh:
                 self._stage.reset()
             self._is_fresh = False
             self._totals[:], self._starts[:] = 0, self._n_steps
-            return self._observe()
+            self._matches.start(self._stage.acting())
+            self.reset_infos = self._turn_infos()
+            self._observations = self._layout.observe(self._readings())
+            return self._observations
         except BaseException as error:
             self._abandon(error)
             raise
 
     def step_async(self, actions: np.ndarray) -> None:
-        if not self._parts or self._stage.awaits_report:
+        """Send a row of actions for each parallel env. Those of agents that did not ask for a decision are dropped."""
+        if self._observations is None or self._stage.awaits_report:
             raise UnityError("This env is closed. Make a new one." if self._closed else "Call reset() before step().")
         actions = np.asarray(actions)
         if actions.shape != self._actions_shape:
             raise ValueError(f"Expected actions of shape {self._actions_shape}, not {actions.shape}.")
-        actions = self._layout.agent_actions(actions, self._stage.forbidden)
+        by_behavior = self._layout.seat_actions(actions, self._stage.forbidden, self._rng)
         try:
-            self._stage.send_actions(actions)
+            self._stage.send_actions(by_behavior)
         except BaseException as error:
             self._abandon(error)
             raise
 
     def step_wait(self) -> VecEnvStepReturn:
+        """Let the scene run until any of our agents asks for a decision."""
         try:
-            rewards, endings = self._stage.finish_step()
-            previous_parts, observations = self._parts, self._observe()
-            agent_rewards = rewards.reshape(self._totals.shape)
-            self._totals += agent_rewards
-            self._n_steps += 1
-            infos: list[dict[str, Any]]
-            if self._score:
-                infos = [{"agent_rewards": agent_rewards[slot]} for slot in range(self.num_envs)]
-                rewards = agent_rewards.dot(self._ones)  # Cheaper than sum().
-            else:
-                infos = [{} for _ in range(self.num_envs)]
-            dones = np.zeros(self.num_envs, bool)
-            if endings:
-                self._report_endings(endings, previous_parts, dones, infos)
-            return observations, rewards, dones, infos
+            return self._finish_step()
         except BaseException as error:
             self._abandon(error)
             raise
 
-    def _report_endings(
-        self, endings: dict[int, Ending], previous_parts: list[np.ndarray], dones: np.ndarray, infos: list[dict]
-    ) -> None:
-        seats = sorted(endings)
-        slots = [seat // self._match_size for seat in seats[:: self._match_size]]
-        ended = [endings[seat] for seat in seats]
-        if not ended[0].readings:  # API-4 never shows the final state. These episodes count as terminated.
-            final_parts = [part[slots] for part in previous_parts]
+    def _finish_step(self) -> VecEnvStepReturn:
+        rewards, endings = self._stage.finish_step()
+        matches, acted, was_regular = self._matches, self._matches.acting, self._matches.is_regular
+        finishes = matches.advance(endings, self._stage.acting())
+        readings = self._readings()
+        observations, infos = self._layout.observe(readings), self._turn_infos()
+        agent_rewards = rewards.reshape(self._totals.shape)
+        self._totals += agent_rewards
+        self._n_steps += 1
+        dones = np.zeros(self.num_envs, bool)
+        if finishes:
+            last_observations = self._last_observations(finishes, endings, readings)
+            for finish, last in zip(finishes, last_observations, strict=True):
+                dones[finish.match], self.reset_infos[finish.match] = True, infos[finish.match]
+                infos[finish.match] = self._last_info(finish, last, endings)
+        if self._is_match:
+            for info, own_rewards in zip(infos, agent_rewards, strict=False):
+                info["agent_rewards"] = own_rewards
+            rewards = agent_rewards.dot(self._ones)  # Cheaper than sum().
+            if self._doubts_pairing and not matches.is_regular:
+                self._check_pairing()
+        elif not (was_regular and matches.is_regular):
+            # As in `AgentsAsSlots`, a single agent that waits keeps what it last saw, from which a value can be judged.
+            waiting = matches.waiting()[:, 0]
+            for part, earlier in zip(_parts(observations), _parts(self._observations), strict=True):
+                part[waiting] = earlier[waiting]
+            for info, has_acted in zip(infos, acted[:, 0].tolist(), strict=True):
+                info["is_absent"] = not has_acted
+        self._observations = observations
+        return observations, rewards, dones, infos
+
+    def _readings(self) -> Readings:
+        return {behavior: self._stage.readings(behavior) for behavior in self._layout.positions}
+
+    def _turn_infos(self) -> list[Info]:
+        """Who may do what on the latest observations."""
+        if self._matches.is_regular:
+            infos: list[Info] = [{} for _ in range(self.num_envs)]
         else:
-            sensors = zip(*(ending.readings for ending in ended), strict=True)
-            final_parts = self._layout.observe([np.array(sensor) for sensor in sensors])
-        for row, slot in enumerate(slots):
-            dones[slot] = True
-            match = ended[row * self._match_size : (row + 1) * self._match_size]
-            infos[slot]["terminal_observation"] = self._join([part[row] for part in final_parts])
-            infos[slot]["TimeLimit.truncated"] = all(ending.interrupted for ending in match)
-            if self._score:
-                infos[slot]["match_score"] = float(self._score(self._totals[slot]))
-            infos[slot]["episode"] = {
-                "r": infos[slot].get("match_score", self._totals.item(slot, 0)),
-                "l": self._n_steps - self._starts.item(slot),
-                "t": time.time() - self._start_time,
-            }
-            self._totals[slot], self._starts[slot] = 0, self._n_steps
+            pairs = zip(self._matches.acting.copy(), self._matches.out(), strict=True)
+            infos = [{"agents_acting": acting, "agents_out": out} for acting, out in pairs]
+        if self._layout.n_options:
+            for info, mask in zip(infos, self.action_masks(), strict=True):
+                info[MASK_KEY] = mask
+        return infos
+
+    def _last_observations(self, finishes: list[Finish], endings: dict[int, Ending], readings: Readings) -> list[Any]:
+        """What the agents of these matches saw as they ended. Those that had left before see zeros."""
+        if not next(iter(endings.values())).readings:  # API-4 never shows the final state.
+            return [_row(self._observations, finish.match, copy=True) for finish in finishes]
+        last = {}
+        for behavior, positions in self._layout.positions.items():
+            rows = []
+            for match, still_in in finishes:
+                for row, position in enumerate(positions, match * len(positions)):
+                    if ending := endings.get(match * self._match_size + position):
+                        rows.append(ending.readings)
+                    else:
+                        plays_on = still_in is not None and still_in[position]
+                        rows.append([sensor[row] * plays_on for sensor in readings[behavior]])
+            last[behavior] = [np.array(sensor) for sensor in zip(*rows, strict=True)]
+        observations = self._layout.observe(last)
+        return [_row(observations, row) for row in range(len(finishes))]
+
+    def _last_info(self, finish: Finish, last_observation: Any, endings: dict[int, Ending]) -> Info:
+        match, still_in = finish
+        info: Info = {"terminal_observation": last_observation, "TimeLimit.truncated": still_in is not None}
+        if self._is_match:
+            info.update(self.roster.scores(self._totals[match], self._score_rule))
+            if still_in is not None and not still_in.all():
+                seats = range(match * self._match_size, (match + 1) * self._match_size)
+                has_observation = self._matches.acting[match] | [seat in endings for seat in seats]
+                info.update(agents_acting=still_in & has_observation, agents_out=~still_in)
+        info["episode"] = {
+            "r": info["match_score"] if self._is_match else self._totals.item(match, 0),
+            "l": self._n_steps - self._starts.item(match),
+            "t": time.time() - self._start_time,
+        }
+        self._totals[match], self._starts[match] = 0, self._n_steps
+        return info
+
+    def _check_pairing(self) -> None:
+        """A wrong pairing shows at the first ending: a whole match's worth of agents restart, in several matches."""
+        restarted = self._matches.restarted()
+        self._doubts_pairing = not restarted.any()
+        if restarted.any(1).sum() > 1 and restarted.sum() % self._match_size == 0:
+            ids = np.array(self.agent_ids)
+            raise UnityError(
+                f"The agents {ids[restarted][:12].tolist()} restarted together, and the other agents of their matches, "
+                f"such as {ids[restarted.any(1)][0].tolist()}, played on. They seem to be paired wrongly: list each "
+                "match's ids in `matches`."
+            )
 
     def match_scores(self) -> np.ndarray:
-        """The score so far of each slot's episode."""
-        return np.array([self._score(totals) for totals in self._totals]) if self._score else self._totals[:, 0].copy()
-
-    def _observe(self) -> VecEnvObs:
-        self._parts = self._layout.observe(self._stage.readings())
-        return self._join(self._parts)
-
-    def _join(self, parts: list[np.ndarray]) -> Any:
-        return parts[0] if len(parts) == 1 else dict(zip(self._layout.keys, parts, strict=True))
+        """The score so far of each parallel env's episode."""
+        return np.array([self.roster.scores(totals, self._score_rule)["match_score"] for totals in self._totals])
 
     def action_masks(self) -> np.ndarray:
-        """(slots, choices), or (slots, agents, choices): True where the scene allows a discrete choice."""
-        allowed = ~self._stage.forbidden()
-        return allowed.reshape(self.num_envs, self._match_size, allowed.shape[1]) if self._score else allowed
+        """(envs, options): True where the scene allows a discrete option. A match has its agents' end to end."""
+        return self._layout.masks(self._stage.forbidden)
 
     def _abandon(self, error: BaseException) -> None:
         """Half a step cannot be taken back, so the players go. `reset()` starts new ones."""
         self._stop()
-        if isinstance(error, KeyboardInterrupt) and self._executable:
+        if isinstance(error, KeyboardInterrupt) and self._launcher.executable:
             error.add_note("Interrupted while waiting for Unity, which has been shut down. reset() restarts it.")
 
     def _stop(self) -> None:
-        scenes, self._scenes, self._parts = self._scenes, [], []
+        scenes, self._scenes, self._observations = self._scenes, [], None
         with ExitStack() as all_of_them:
             # An env that the user opened stays open for another try.
-            for scene in scenes if self._open_env is None else ():
+            for scene in scenes if self._launcher.open_env is None else ():
                 all_of_them.callback(scene.close)
 
     def close(self) -> None:
+        """Shut the players down, or close the env that was given as the source."""
         was_open, self._closed = not self._closed, True
         self._stop()
-        if was_open and self._open_env is not None:
-            self._open_env.close()
+        if was_open and self._launcher.open_env is not None:
+            self._launcher.open_env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        """What each slot's first camera sees."""
-        if self._layout.keys[0] == "vector" or not self._parts or self._parts[0].dtype != np.uint8:
-            raise ValueError("Only a scene with a camera sensor gives pictures. To watch, set render_mode='human'.")
-        pictures = self._parts[0][:, 0] if self._score else self._parts[0]
-        return list(pictures[:, [-3, -2, -1] if pictures.shape[1] >= 3 else [-1] * 3].transpose(0, 2, 3, 1))
+        """What the first camera of each parallel env sees."""
+        for behavior, positions in self._layout.positions.items():
+            sensors = self._stage.readings(behavior) if self._observations is not None else ()
+            for pictures in (sensor[:: len(positions)] for sensor in sensors if sensor.ndim == 4):
+                colours = pictures[:, [-3, -2, -1] if pictures.shape[1] >= 3 else [-1] * 3]
+                return list(np.rint(colours.clip(0, 1) * 255).astype(np.uint8).transpose(0, 2, 3, 1))
+        raise ValueError("Only a scene with a camera sensor gives pictures. To watch, set render_mode='human'.")
 
     def render(self, mode: str | None = None) -> np.ndarray | None:
-        return None if self.render_mode == "human" else super().render(mode)  # Unity draws its own window.
+        """The cameras' pictures side by side. With `render_mode="human"` Unity draws its own window."""
+        return None if self.render_mode == "human" else super().render(mode)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """This object's attribute, once for each of the parallel envs at `indices`."""
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        raise NotImplementedError(f"Unity's slots have no {attr_name!r} to set. Use set_environment_parameters().")
+        """Not possible: the parallel envs are parts of a scene, and no Python objects."""
+        raise NotImplementedError(f"Unity's envs have no {attr_name!r} to set. Use set_environment_parameters().")
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        """Call `action_masks` or `set_environment_parameters`, and give the result for each env at `indices`."""
         check_choice("Unity env method", method_name, ("action_masks", "set_environment_parameters"))
         result = getattr(self, method_name)(*args, **kwargs)
-        return [None if result is None else result[slot] for slot in self._get_indices(indices)]
+        return [None if result is None else result[index] for index in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Episodes are reported as a Monitor would. Told so, SB3 takes a match's score and not the sum of rewards."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
 
-def _refuse(what: str, **options: Any) -> None:
-    for name, value in options.items():
-        if value:
-            raise ValueError(f"{name} does not apply to {what}.")
+def _parts(observations: Any) -> list[np.ndarray]:
+    return list(observations.values()) if isinstance(observations, dict) else [observations]
 
 
-def _match_size(agents_per_match: int | None, matches: Sequence[Sequence[int]] | None) -> int | None:
-    if agents_per_match is not None:
-        check_count("agents_per_match", agents_per_match)
-    if matches is None:
-        return agents_per_match
-    lists = list | tuple | range
-    if not (isinstance(matches, lists) and matches and all(isinstance(match, lists) and match for match in matches)):
-        raise ValueError(f"matches must list the ids of each match, such as [[0, 2], [1, 3]], not {matches!r}.")
-    size = agents_per_match or len(matches[0])
-    for match in matches:
-        if len(match) != size:
-            raise ValueError(f"Each of matches must have {size} agents, and {list(match)} does not.")
-        for agent_id in match:
-            check_count("An id in matches", agent_id, least=0)
-    return size
+def _row(observations: Any, index: int, copy: bool = False) -> Any:
+    if isinstance(observations, dict):
+        return {key: _row(part, index, copy) for key, part in observations.items()}
+    return observations[index].copy() if copy else observations[index]

@@ -6,24 +6,26 @@ from typing import Any
 import numpy as np
 from mlagents_envs.base_env import ActionTuple, BaseEnv
 
-from sb3_arena.envs.unity.scene import Actions, Batch, Behavior, Report, Scene, channels_first, has_channels_last
+from sb3_arena.envs.unity.scene import Actions, Batch, Report, Scene, behavior_of, channels_first, has_channels_last
 
 
 class OpenScene(Scene):
+    """:param env: the user's env."""
+
     def __init__(self, env: BaseEnv) -> None:
         if not isinstance(env, BaseEnv):
             raise TypeError(
                 "source must be the path of a Unity build, None for the Editor, or an mlagents_envs BaseEnv, "
                 f"not {type(env).__name__}."
             )
+        super().__init__()
         self.env = env
-        self.behaviors = {}
         self._channels_last: dict[str, list[int]] = {}
 
     def send_reset(self) -> None:
         self.env.reset()
 
-    def send_actions(self, actions: Actions) -> None:
+    def _send_actions(self, actions: Actions) -> None:
         for name, rows in actions.items():
             _, n_continuous, branches = self.behaviors[name]
             action = ActionTuple(rows[:, :n_continuous], rows[:, n_continuous:]) if branches else ActionTuple(rows)
@@ -41,6 +43,7 @@ class OpenScene(Scene):
                 decisions[name] = self._batch(name, deciding, (), forbidden)
             if len(ended.agent_id):
                 endings[name] = self._batch(name, ended, ended.interrupted, None)
+        self.waiting = decisions
         return Report(decisions, endings)
 
     def _add_behavior(self, name: str) -> None:
@@ -48,7 +51,7 @@ class OpenScene(Scene):
         last = [i for i, sensor in enumerate(sensors) if has_channels_last(sensor.shape, sensor.dimension_property)]
         shapes = tuple(channels_first(sensor.shape, i in last) for i, sensor in enumerate(sensors))
         self._channels_last[name] = last
-        self.behaviors[name] = Behavior(shapes, actuators.continuous_size, tuple(actuators.discrete_branches))
+        self.behaviors[name] = behavior_of(shapes, actuators)
 
     def _batch(self, name: str, steps: Any, interrupted: Any, forbidden: np.ndarray | None) -> Batch:
         observations = steps.obs

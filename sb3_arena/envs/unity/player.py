@@ -14,6 +14,7 @@ from typing import Any
 
 import grpc
 
+from sb3_arena.common.signals import stop_was_requested
 from sb3_arena.envs.unity.api4_messages import Message
 from sb3_arena.envs.unity.errors import UnityError
 from sb3_arena.envs.unity.process import Process
@@ -23,6 +24,8 @@ OLD_SERVICE, SERVICE = "communicator_objects.UnityToExternal", "communicator_obj
 # The header is the same in every protocol.
 _GOODBYE = Message(header={"status": CLOSING}).SerializeToString()
 _POLL_SECONDS, _QUIT_SECONDS = 0.1, 3.0
+#: A run that is asked to stop finishes its step, unless the player has been silent for this long.
+_STOP_SECONDS = 2.0
 
 
 class _DaemonWorker(Executor):
@@ -127,7 +130,7 @@ class Player:
         return message.unity_output
 
     def next_call(self) -> bytes:
-        deadline = time.monotonic() + self.timeout
+        start = time.monotonic()
         while True:
             with suppress(Empty):
                 call = self.server.calls.get(timeout=_POLL_SECONDS)
@@ -136,7 +139,10 @@ class Player:
             if ending := self._process and self._process.ending():
                 hint = "" if self.server.service else "On a machine with no display, set no_graphics=True."
                 raise self.failure(ending, hint)
-            if time.monotonic() > deadline:
+            silence = time.monotonic() - start
+            if silence > _STOP_SECONDS and stop_was_requested():
+                raise ConnectionAbortedError(f"{self.name} does not answer, and the run was asked to stop.")
+            if silence > self.timeout:
                 if self.server.service:
                     raise self.failure(
                         f"has been silent for {self.timeout:g} s",

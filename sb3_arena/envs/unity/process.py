@@ -1,6 +1,7 @@
 """Finding a Unity build, and running it so that nothing is left behind."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,9 +11,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from sb3_arena.common.processes import start_child
 from sb3_arena.envs.unity.errors import UnityError
 
 _SUFFIXES = {"win32": [".exe"], "darwin": [".app"]}.get(sys.platform, [".x86_64", ".x86"])
+_PLATFORM = re.compile(r"_(Linux|Windows)(_NoVis|_x86_64|_x86)?$")
 _LOG_TAIL_BYTES = 1500
 
 
@@ -24,9 +27,9 @@ def find_executable(build: str | os.PathLike[str]) -> Path:
         if not found and Path(f"{path}{suffix}").exists():
             found = [Path(f"{path}{suffix}")]
         if not found and path.is_dir():
-            found = [file for file in sorted(path.glob(f"*{suffix}")) if not file.name.startswith("UnityCrashHandler")]
+            found = _files(path, f"*{suffix}")
     if len(found) == 1 and found[0].is_dir():
-        found = sorted(found[0].glob("Contents/MacOS/*"))
+        found = _files(found[0], "Contents/MacOS/*")
     if not found:
         raise FileNotFoundError(f"No Unity build at {path}. Give the path of the game's {_SUFFIXES[0]} file.")
     if len(found) > 1:
@@ -36,6 +39,19 @@ def find_executable(build: str | os.PathLike[str]) -> Path:
     if not os.access(found[0], os.X_OK):
         raise PermissionError(f"The Unity build {found[0]} is not executable. Mend that with chmod +x.")
     return found[0]
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    """Without the hidden ones that macOS leaves, and the program that Unity puts beside each Windows build."""
+    return [file for file in sorted(folder.glob(pattern)) if not file.name.startswith((".", "UnityCrashHandler"))]
+
+
+def build_names(build: str) -> list[str]:
+    """What a config may call this build: `Tennis_Linux_NoVis` is `Tennis`, and so is a folder with `Tennis.exe`."""
+    stems = [Path(build).stem]
+    with suppress(OSError, ValueError):
+        stems.append(find_executable(build).stem)
+    return list(dict.fromkeys(name for stem in stems for name in (stem, _PLATFORM.sub("", stem))))
 
 
 class Process:
@@ -49,14 +65,13 @@ class Process:
         direct = ",".join(filter(None, [os.environ.get("no_proxy"), "localhost,127.0.0.1"]))
         try:
             with (self.folder / "output.log").open("wb") as output:
-                self.popen = subprocess.Popen(
+                self.popen = start_child(
                     [executable, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     cwd=self.folder,
                     env={**os.environ, "no_proxy": direct},
-                    start_new_session=True,  # Ctrl-C reaches Python alone, which then ends the whole group.
                 )
         except OSError as error:
             shutil.rmtree(self.folder)
@@ -85,10 +100,12 @@ class Process:
             with suppress(subprocess.TimeoutExpired):
                 self.popen.wait(patience)
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                if sys.platform == "win32":
-                    self.popen.kill()
-                else:
-                    os.killpg(self.popen.pid, signal.SIGKILL)  # The build may be a script that starts the game.
+            with suppress(OSError):
+                # The build may be a script that starts the game, so its children go too.
+                if sys.platform != "win32":
+                    os.killpg(self.popen.pid, signal.SIGKILL)
+                elif self.popen.poll() is None:
+                    subprocess.run(["taskkill", "/F", "/T", "/PID", str(self.popen.pid)], capture_output=True)
+            self.popen.kill()
             self.popen.wait()
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -4,6 +4,7 @@ Import this after `import_mlagents()`.
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -20,7 +21,16 @@ from sb3_arena.common.checks import check_choice, check_finite
 from sb3_arena.envs.unity import api4_messages as api4
 from sb3_arena.envs.unity.errors import UnityError
 from sb3_arena.envs.unity.player import SERVICE, Player
-from sb3_arena.envs.unity.scene import Actions, Batch, Behavior, Report, Scene, channels_first, has_channels_last
+from sb3_arena.envs.unity.scene import (
+    Actions,
+    Batch,
+    Behavior,
+    Report,
+    Scene,
+    behavior_of,
+    channels_first,
+    has_channels_last,
+)
 
 _CAPABILITIES = (
     "baseRLCapabilities",
@@ -30,35 +40,37 @@ _CAPABILITIES = (
     "variableLengthObservation",
     "multiAgentGroups",
 )
+#: Unity's packages 1.0.x turn away trainers that are newer than they are. Each of them accepts this one.
+_TRAINER_OF_PACKAGE_1_0 = "0.16.1"
+#: Told nothing, a build may take the whole screen. The first is the size that Unity's trainer asks for.
+_TRAINING_WINDOW, _WATCHING_WINDOW = (84, 84), (1280, 720)
+#: Unity's networks take no smaller picture, so a smaller sensor is a board or a grid.
+_SMALLEST_CAMERA_SIDE = 15
 
 
-def connect(player: Player, seed: int, time_scale: float) -> Scene:
+def connect(player: Player, seed: int, time_scale: float, num_areas: int = 1) -> Scene:
     """Wait for the player's greeting, and answer in its protocol."""
     call = player.next_call()
     is_current = player.server.service == SERVICE
     # Every protocol has its version in the same field.
     version = api4.Message.FromString(call).unity_output.greeting.version
     if is_current and version.startswith("1."):
-        return CurrentScene(player, seed, time_scale)
+        greeting = UnityMessageProto.FromString(call).unity_output.rl_initialization_output
+        return CurrentScene(player, seed, time_scale, num_areas, greeting)
     if not is_current and version == "API-4":
+        if num_areas > 1:
+            raise ValueError("num_areas does not apply to a build that speaks API-4. Run more players instead.")
         return Api4Scene(player, seed, time_scale, api4.Message.FromString(call).unity_output.greeting)
     raise player.failure(
         f"speaks protocol {version!r}, and we speak 1.x and API-4", "Rebuild it with ML-Agents Release 1 or later."
     )
 
 
-def _stack(rows: Sequence[Sequence[float]], shape: tuple[int, ...], source: str) -> np.ndarray:
+def _stack(rows: Sequence[Sequence[float]], shape: tuple[int, ...]) -> np.ndarray:
     size = math.prod(shape)
     if (sizes := set(map(len, rows))) != {size}:
-        raise UnityError(f"Expected {size} values in each of {source}, not {sorted(sizes)}. Give all agents one size.")
-    values = np.fromiter(chain.from_iterable(rows), np.float32, len(rows) * size)
-    check_finite(source, values)
-    return values.reshape(-1, *shape)
-
-
-def _rewards(values: list[float]) -> np.ndarray:
-    check_finite("Unity's rewards", sum(values))
-    return np.array(values, np.float32)
+        raise UnityError(f"Expected {size} values in each observation, not {sorted(sizes)}. Give all agents one size.")
+    return np.fromiter(chain.from_iterable(rows), np.float32, len(rows) * size).reshape(len(rows), *shape)
 
 
 def _picture(png: bytes, shape: tuple[int, ...], channel_mapping: Sequence[int] = ()) -> np.ndarray:
@@ -69,23 +81,26 @@ def _picture(png: bytes, shape: tuple[int, ...], channel_mapping: Sequence[int] 
 
 
 class CurrentScene(Scene):
-    def __init__(self, player: Player, seed: int, time_scale: float) -> None:
+    """A player that speaks API 1.x."""
+
+    def __init__(self, player: Player, seed: int, time_scale: float, num_areas: int, greeting: Any) -> None:
+        super().__init__()
         self.player = player
-        self.behaviors = {}
         self._channels_last: dict[str, list[bool]] = {}
-        self._waiting: dict[str, Batch] = {}
         engine, self._parameters = EngineConfigurationChannel(), EnvironmentParametersChannel()
-        engine.set_configuration_parameters(time_scale=time_scale)
+        width, height = _TRAINING_WINDOW if time_scale > 1 else _WATCHING_WINDOW
+        engine.set_configuration_parameters(width=width, height=height, time_scale=time_scale)
         if time_scale > 1:
             # As Unity's trainer does: frames come as fast as they can, and each covers the same game time.
             engine.set_configuration_parameters(target_frame_rate=-1, capture_frame_rate=60)
         self._side_channels = SideChannelManager([engine, self._parameters])
+        is_package_1_0 = greeting.package_version.startswith("1.0.")
         welcome = {
             "seed": seed,
             "communication_version": "1.5.0",
-            "package_version": mlagents_envs.__version__,
+            "package_version": _TRAINER_OF_PACKAGE_1_0 if is_package_1_0 else mlagents_envs.__version__,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
-            "num_areas": 1,
+            "num_areas": num_areas,
         }
         player.send(UnityMessageProto(unity_input={"rl_initialization_input": welcome}))
         player.receive(UnityMessageProto)
@@ -93,13 +108,13 @@ class CurrentScene(Scene):
     def send_reset(self) -> None:
         self._send(UnityMessageProto(unity_input={"rl_input": {"command": "RESET"}}))
 
-    def send_actions(self, actions: Actions) -> None:
+    def _send_actions(self, actions: Actions) -> None:
         message = UnityMessageProto()
         by_behavior = message.unity_input.rl_input.agent_actions
-        for name, batch in self._waiting.items():
+        for name, rows in actions.items():
             add = by_behavior[name].value.add
             n_continuous = self.behaviors[name].n_continuous
-            for row in _action_rows(actions.get(name), self.behaviors[name], len(batch.ids)):
+            for row in rows.tolist():
                 # Before API 1.3 there was only the first field.
                 choices = map(int, row[n_continuous:])
                 add(vector_actions_deprecated=row, continuous_actions=row[:n_continuous], discrete_actions=choices)
@@ -123,7 +138,7 @@ class CurrentScene(Scene):
                 agents = [agent for agent in agents if not agent.done]
             if agents:
                 report.decisions[name] = self._batch(name, agents, ())
-        self._waiting = report.decisions
+        self.waiting = report.decisions
         return report
 
     def _add_behavior(self, brain: Any, agent: Any) -> None:
@@ -131,8 +146,13 @@ class CurrentScene(Scene):
         last = [has_channels_last(sensor.shape, sensor.dimension_property) for sensor in sensors]
         shapes = tuple(channels_first(sensor.shape, is_last) for sensor, is_last in zip(sensors, last, strict=True))
         self._channels_last[brain.brain_name] = last
-        self.behaviors[brain.brain_name] = Behavior(shapes, actuators.continuous_size, actuators.discrete_branches)
-        self.has_camera |= any("camera" in sensor.name.lower() and len(sensor.shape) == 3 for sensor in sensors)
+        self.behaviors[brain.brain_name] = behavior_of(shapes, actuators)
+        # A camera can have any name, or none.
+        self.cameras[brain.brain_name] = [
+            index
+            for index, (sensor, shape) in enumerate(zip(sensors, shapes, strict=True))
+            if len(shape) == 3 and min(shape[1:]) >= _SMALLEST_CAMERA_SIDE and "grid" not in sensor.name.lower()
+        ]
 
     def _batch(self, name: str, agents: list[Any], interrupted: Sequence[bool]) -> Batch:
         shapes, _, branches = self.behaviors[name]
@@ -144,7 +164,8 @@ class CurrentScene(Scene):
                 observations.append(np.stack(pictures))
             else:
                 rows = [reading.float_data.data[:] for reading in readings]
-                values = _stack(rows, (*shape[1:], shape[0]) if channels_last else shape, "Unity's observations")
+                values = _stack(rows, (*shape[1:], shape[0]) if channels_last else shape)
+                check_finite("Unity's observations", values)
                 observations.append(values.transpose(0, 3, 1, 2) if channels_last else values)
         forbidden = None
         if branches:
@@ -152,9 +173,10 @@ class CurrentScene(Scene):
             for row, agent in enumerate(agents):
                 if mask := agent.action_mask:
                     forbidden[row] = mask[:]
-        rewards = _rewards([agent.reward + agent.group_reward for agent in agents])
+        rewards = [agent.reward + agent.group_reward for agent in agents]
+        check_finite("Unity's rewards", sum(rewards))
         ids, groups = [agent.id for agent in agents], [agent.group_id for agent in agents]
-        return Batch(ids, observations, rewards, groups, interrupted, forbidden)
+        return Batch(ids, observations, np.array(rewards, np.float32), groups, interrupted, forbidden)
 
     def set_parameters(self, parameters: Mapping[str, float]) -> None:
         for name, value in parameters.items():
@@ -171,31 +193,36 @@ class Api4Scene(Scene):
     """
 
     def __init__(self, player: Player, seed: int, time_scale: float, greeting: Any) -> None:
+        super().__init__()
         self.player = player
-        self.behaviors = {}
         self._brains = {brain.name: brain for brain in greeting.brains if brain.brain_type == api4.EXTERNAL}
         self._parameter_names = [pair.key for pair in greeting.parameters.pairs]
         self._parameters: dict[str, float] = {}
         self._is_training = time_scale > 1
         self._numbers: dict[int, int] = {}
-        self._waiting: dict[str, Batch] = {}
         if not self._brains:
             raise player.failure("has no brain that Python can control", "Set a brain's type to External and rebuild.")
-        self.has_camera = any(brain.cameras for brain in self._brains.values())
+        self.cameras = {name: list(range(len(brain.cameras))) for name, brain in self._brains.items()}
         player.send(api4.Message(unity_input={"welcome": {"seed": seed}}))
         player.receive(api4.Message)
+        self.send_reset()  # Unity takes the first for the end of the handshake, and ignores its parameters.
+        self.receive()
+
+    def idle(self, name: str) -> np.ndarray:
+        """In these scenes option 0 is a move. One that is out of range is none."""
+        return super().idle(name) - bool(self.behaviors[name].branches)
 
     def send_reset(self) -> None:
         pairs = [{"key": name, "value": value} for name, value in self._parameters.items()]
         step = {"command": api4.RESET, "is_training": self._is_training, "parameters": {"pairs": pairs}}
         self.player.send(api4.Message(unity_input={"step": step}))
 
-    def send_actions(self, actions: Actions) -> None:
+    def _send_actions(self, actions: Actions) -> None:
         message = api4.Message()
         message.unity_input.step.SetInParent()
-        for name, batch in self._waiting.items():
+        for name, rows in actions.items():
             add = message.unity_input.step.brains.add(key=name).value.actions.add
-            for row in _action_rows(actions.get(name), self.behaviors[name], len(batch.ids)):
+            for row in rows.tolist():
                 add(values=row)
         self.player.send(message)
 
@@ -207,7 +234,7 @@ class Api4Scene(Scene):
             report = Report(self._read(self.player.receive(api4.Message).step).decisions, report.endings)
             for batch in report.decisions.values():
                 batch.rewards[:] = 0
-        self._waiting = report.decisions
+        self.waiting = report.decisions
         return report
 
     def _read(self, step: Any) -> Report:
@@ -219,7 +246,7 @@ class Api4Scene(Scene):
             if name not in self.behaviors:
                 self._add_behavior(self._brains[name], agents[0])
             ids = [self._numbers.setdefault(agent.id, len(self._numbers)) for agent in agents]
-            rewards = _rewards([agent.reward for agent in agents])
+            rewards = _without_nan(np.array([agent.reward for agent in agents], np.float32), "rewards")
             if ended := [row for row, agent in enumerate(agents) if agent.done or step.global_done]:
                 # Never `interrupted`: with no final observation there is nothing to bootstrap from.
                 ended_ids = [ids[row] for row in ended]
@@ -228,7 +255,7 @@ class Api4Scene(Scene):
             observations = [
                 np.stack([_picture(agent.pictures[sensor], shape) for agent in agents])
                 if len(shape) == 3
-                else _stack([agent.vector[:] for agent in agents], shape, "Unity's observations")
+                else _without_nan(_stack([agent.vector[:] for agent in agents], shape), "observations")
                 for sensor, shape in enumerate(self.behaviors[name].sensor_shapes)
             ]
             report.decisions[name] = Batch(ids, observations, rewards, [0] * len(ids))
@@ -252,7 +279,10 @@ class Api4Scene(Scene):
         self.player.close()
 
 
-def _action_rows(actions: np.ndarray | None, behavior: Behavior, n_agents: int) -> list[list[float]]:
-    return (
-        [[0.0] * (behavior.n_continuous + len(behavior.branches))] * n_agents if actions is None else actions.tolist()
-    )
+def _without_nan(values: np.ndarray, what: str) -> np.ndarray:
+    """Udacity's Crawler sends NaN now and then. Unity's next client turned that into 0, and so do we."""
+    if not math.isfinite(np.vdot(values, values)):
+        values[np.isnan(values)] = 0
+        check_finite(f"Unity's {what}", values)
+        warnings.warn(f"Unity sent NaN among its {what}, which counts as 0.", stacklevel=1)
+    return values
