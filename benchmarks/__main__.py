@@ -25,6 +25,7 @@ BENCHMARKS = [
     "tennis_speed.simulator",
     "tennis_other_games.spread",
     "tennis_other_games.pendulum",
+    "self_play.games",
     "unity.overhead",
     "unity.learning",
     "commands.speed",

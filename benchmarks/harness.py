@@ -79,10 +79,9 @@ def write_section(name: str, text: str, order: Sequence[str]) -> None:
     sections = {**dict(zip(parts[1::2], parts[2::2], strict=True)), name: text}
     head = (
         "# Benchmarks\n\n"
-        "`python -m benchmarks NAME` measures one section and rewrites it, and `--help` lists them, with some that are "
-        "not shown here. `make benchmarks` does them all, which takes hours. "
-        "Peers are timed on the same cores and, except in the first section, in the same run. Settings were tuned on "
-        "seeds below 1000 and are measured on others; a section says so where a failure on those led to new settings."
+        "`python -m benchmarks NAME` measures one section and rewrites it, and `--help` lists the names. "
+        "`python tasks.py benchmarks` does them all, which takes hours. "
+        "Peers are timed on the same cores. Settings were tuned on seeds below 1000, and are measured on seeds from 3000."
         f"\n\nHardware: {hardware()}.\n"
     )
     PAGE.write_text(head + "".join(f"\n<!-- {key} -->\n{sections[key].strip()}\n" for key in order if key in sections))

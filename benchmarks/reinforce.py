@@ -1,12 +1,14 @@
 """REINFORCE on the classic tasks: how soon it solves them, and what replay adds."""
 
+from functools import cache
+
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.cartpole import ENV_ID, SOLVED, score_of
-from benchmarks.curves import plot_curves
-from benchmarks.harness import in_processes, ratio_interval, seeds, table
+from benchmarks.harness import ratio_interval, seeds, table
+from benchmarks.records import Records
 from sb3_arena import REINFORCE, make_vec_env
 
 
@@ -51,42 +53,62 @@ Left to train for 20,000 steps, the final model solves it in {holding} of 20 see
 """
 
 
-# The training score to reach over 10 episodes, and the most episodes that a run may take.
-GOALS = {"CartPole-v1": (475, 400), "Acrobot-v1": (-120, 250)}
-LEARNING_RATES = (0.004, 0.012, 0.03)
-VARIANTS = {"Decay": {}, "No decay": {"episode_decay": 0}}
+_NO_BASELINE = {"baseline": "none", "correction": "none"}
+# With the default decay of 0.8, an update takes five gradient steps.
+LADDER = {
+    "Textbook": {**_NO_BASELINE, "episode_decay": 0},
+    "Decayed returns, one gradient step": {**_NO_BASELINE, "gradient_steps": 1},
+    "Decayed returns, five gradient steps": _NO_BASELINE,
+    "Control with five steps on the newest episode only": {**_NO_BASELINE, "episode_decay": 0, "gradient_steps": 5},
+    "Decayed returns, five steps, clipped ratios": {"baseline": "none"},
+    "The default, with a learned value and GAE too": {},
+    "Control with the default on the newest episode only": {"episode_decay": 0, "gradient_steps": 5},
+}
+LEARNING_RATES = (0.0002, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016)
+MOST_EPISODES = 600
+LADDER_RUNS = Records("reinforce_ladder", "rung learning_rate seed", "episodes")
 
 
-def _training_scores(env_id: str, settings: dict, learning_rate: float, seed: int) -> list[float]:
-    th.set_num_threads(1)
-    goal, most = GOALS[env_id]
-    until = UntilAverage(goal, 10, most)
-    REINFORCE("MlpPolicy", env_id, learning_rate, seed=seed, **settings).learn(10**7, until)
-    return until.scores
+def _episodes_to_solve(rung: str, learning_rate: float, seed: int) -> int:
+    if not (kept := LADDER_RUNS.find(rung=rung, learning_rate=learning_rate, seed=seed)):
+        env, until = make_vec_env(ENV_ID, env_kwargs={"max_episode_steps": 200}), UntilAverage(195, 20, MOST_EPISODES)
+        REINFORCE("MlpPolicy", env, learning_rate, seed=seed, **LADDER[rung]).learn(10**7, until)
+        LADDER_RUNS.put(rung=rung, learning_rate=learning_rate, seed=seed, episodes=len(until.scores))
+        return len(until.scores)
+    return kept[0]["episodes"]
+
+
+def _best_rate(rung: str) -> float:
+    """Walk downhill from the middle of the grid."""
+
+    @cache
+    def cost(index: int) -> float:
+        return np.log([_episodes_to_solve(rung, LEARNING_RATES[index], seed) for seed in range(6)]).mean()
+
+    index = len(LEARNING_RATES) // 2
+    while (best := min((i for i in (index, index - 1, index + 1) if 0 <= i < len(LEARNING_RATES)), key=cost)) != index:
+        index = best
+    return LEARNING_RATES[index]
 
 
 def decay() -> str:
-    rows, panels = [], {}
-    for env_id, (goal, most) in GOALS.items():
-        rates, runs = {}, {}
-        for name, settings in VARIANTS.items():
-            calls = [(env_id, settings, rate, seed) for rate in LEARNING_RATES for seed in range(4)]
-            lengths = np.reshape([len(scores) for scores in in_processes(_training_scores, calls)], (-1, 4))
-            rates[name] = LEARNING_RATES[np.log(lengths).mean(axis=1).argmin()]
-            runs[name] = in_processes(_training_scores, [(env_id, settings, rates[name], seed) for seed in seeds(20)])
-        episodes = {name: [len(scores) for scores in each] for name, each in runs.items()}
-        cells = [f"{np.median(n):g} at rate {rates[name]:g}; {n.count(most)} cut off" for name, n in episodes.items()]
-        ratio = ratio_interval(episodes["No decay"], episodes["Decay"])
-        rows.append((env_id, f"{goal}, within {most} episodes", *cells, ratio))
-        panels[env_id] = {name: [(np.arange(len(s)) + 1, s) for s in each] for name, each in runs.items()}
-    image = plot_curves("reinforce-decay", panels, "Episodes")
-    return f"""## REINFORCE: decay against no decay
+    th.set_num_threads(1)
+    rates = {rung: _best_rate(rung) for rung in LADDER}
+    runs = {rung: [_episodes_to_solve(rung, rates[rung], seed) for seed in seeds(20)] for rung in LADDER}
+    rows = [
+        (rung, f"{rates[rung]:g}", f"{np.median(n):g}", n.count(MOST_EPISODES), ratio_interval(runs["Textbook"], n))
+        for rung, n in runs.items()
+    ]
+    rows[0] = (*rows[0][:-1], "1x")
+    _, _, decayed, control, _, default, default_control = runs.values()
+    return f"""## REINFORCE: what old episodes add
 
-Episodes until 10 training episodes in a row average the goal; medians of 20 seeds. Both sides have the defaults, value
-baseline included; "no decay" is `episode_decay=0`. Each has its own learning rate, the best on 4 other seeds among
-{", ".join(map(str, LEARNING_RATES))}. A run that is cut off counts as the limit. The ratio has a 95% bootstrap interval.
+Episodes until 20 training episodes in a row average 195, on our simulator of CartPole with a limit of 200 steps; medians of 20
+seeds. Each row has its own learning rate, the best on 6 other seeds in a walk along a grid from {LEARNING_RATES[0]} to
+{LEARNING_RATES[-1]}. A run is cut off at {MOST_EPISODES} episodes, and counts as that. Ratios have 95% bootstrap intervals.
 
-{table(("Task", "Goal", *VARIANTS, "No decay / decay"), rows)}
+{table(("", "Learning rate", "Episodes", "Cut off", "Textbook / this"), rows)}
 
-![Median training score and quartiles; a finished run keeps its last score]({image})
+With as many gradient steps on both sides, leaving out old episodes takes {ratio_interval(control, decayed)} as many episodes as
+decayed returns alone, and {ratio_interval(default_control, default)} as many as the default.
 """

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.harness import table
 from benchmarks.records import OUR_RUNS, PEER_RATES, PEER_RUNS
-from benchmarks.tasks import SMALL_TASKS, TASKS, UNSEEN_TASKS
+from benchmarks.tasks import FURTHER_TASKS, SMALL_TASKS, TASKS, UNSEEN_TASKS
 
 Rows = list[dict[str, Any]]
 
@@ -89,13 +89,13 @@ def _our_table() -> str:
     envpool = bool(OUR_RUNS.find(variant="envpool")) * (
         " An \"envpool\" row trains on EnvPool's env and is scored on Gymnasium's. No peer was given that env."
     )
-    others = {key.rpartition(":")[2]: task for key, task in (SMALL_TASKS | UNSEEN_TASKS).items()}
+    others = {key.rpartition(":")[2]: task for key, task in (SMALL_TASKS | FURTHER_TASKS | UNSEEN_TASKS).items()}
     counts = ", ".join(f"{key} {task.n_episodes:,}" for key, task in others.items() if task.n_episodes > 20)
     return f"""### Ours
 
 {table(("Task", "Score", "", "Reached", "Seconds", "Steps", "Last score", "Still there at twice the steps"), rows)}
 
-No default was chosen on the unseen tasks, and they were run once. Shop and Ferry are [our own](../benchmarks/own_envs.py).
+No default was chosen on the unseen tasks, and they were run once. Shop, Ferry, Greenhouse and Workshop are [our own](../benchmarks/own_envs.py).
 Where 20 episodes would pass a poor policy by luck, more are played: {counts}.
 "Other units" scales each observed value by a factor of its own, from 1/100 to 100, and moves its zero.{envpool}"""
 

@@ -9,4 +9,6 @@ __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 gymnasium.register("sb3_arena/Pong-v0", "sb3_arena.envs.pong.env:PongEnv", max_episode_steps=27_000)
-gymnasium.register("sb3_arena/Tennis-v0", "sb3_arena.envs.tennis.env:TennisEnv", max_episode_steps=1001)
+gymnasium.register(
+    "sb3_arena/Tennis-v0", "sb3_arena.envs.tennis.env:TennisEnv", reward_threshold=0.5, max_episode_steps=1001
+)

@@ -1,4 +1,6 @@
 from .cem import CEM as CEM
+from .common.roster import Roster as Roster
+from .common.solved import StopWhenSolved as StopWhenSolved
 from .common.symmetry import Symmetry as Symmetry
 from .envs.make import make_vec_env as make_vec_env
 from .maddpg import MADDPG as MADDPG

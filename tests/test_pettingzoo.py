@@ -52,7 +52,7 @@ def test_a_parallel_env_keeps_its_declarations_by_module_or_registry_id(name):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: simple_spread_v4.env(**CONTINUOUS), "needs a ParallelEnv"),
+        (lambda: pettingzoo.make("aec", "classic/tictactoe-v3"), "needs a ParallelEnv"),
         (lambda: "mpe2", "has no parallel_env"),
         (lambda: "mpe3.simple_v3", "needs the module 'mpe3'"),
     ],
@@ -82,3 +82,9 @@ def test_agents_as_slots_splits_matches_and_suits_stock_ppo():
     model = PPO("MlpPolicy", split, n_steps=32, n_epochs=1).learn(1)
     assert len(model.ep_info_buffer) > 0
     assert len(evaluate_policy(model, split, 6, return_episode_rewards=True)[0]) == 6
+
+
+def test_a_simultaneous_game_may_come_in_its_turn_by_turn_form():
+    by_turns, at_once = PettingZooEnv(simple_spread_v4.env()), PettingZooEnv(simple_spread_v4.parallel_env())
+    by_turns.reset(seed=0), at_once.reset(seed=0)
+    np.testing.assert_equal(by_turns.step(np.array([1, 2, 3]))[:4], at_once.step(np.array([1, 2, 3]))[:4])

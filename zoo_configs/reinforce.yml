@@ -58,3 +58,25 @@ LunarLanderContinuous-v3: {n_timesteps: 400000}
 Hopper-v5: {n_timesteps: 400000}
 HalfCheetah-v5: {n_timesteps: 400000}
 BipedalWalker-v3: {n_timesteps: 1000000}
+
+# Any turn-based PettingZoo game, which is played against past selves.
+turn_based:
+  n_timesteps: 400000
+  n_envs: 32
+
+# These were not tuned on real Unity. Here n_envs counts players.
+unity:Banana:
+  n_timesteps: 600000
+  n_envs: 1
+  env_kwargs: {no_graphics: true}
+
+unity:3DBall:
+  n_timesteps: 300000
+  n_envs: 1
+  env_kwargs: {no_graphics: true}
+
+# Any other scene. Agents that Unity has in one group, or in opposing teams, are trained as a match.
+unity:
+  n_timesteps: 300000
+  n_envs: 1
+  env_kwargs: {agents_per_match: auto}

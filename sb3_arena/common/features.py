@@ -1,5 +1,6 @@
 """Observations as rows of numbers. The same code serves numpy when playing and torch when exporting."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -36,13 +37,13 @@ def flatten(observations: Any, space: spaces.Space, xp: Any = np) -> Any:
     :param xp: `numpy` or `torch`, whichever holds the observations.
     """
     if isinstance(space, _NUMERIC):
-        rows = observations.reshape(observations.shape[0], -1)
+        rows = observations.reshape(-1, math.prod(space.shape))
         return _as_type_of(space, rows) if xp is np else rows
     if isinstance(space, spaces.Dict):
         parts = [flatten(observations[key], part, xp) for key, part in space.items()]
         return xp.concatenate(parts if xp is np else [part.double() for part in parts], 1)
     assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-    columns = observations.reshape(observations.shape[0], -1)
+    columns = observations.reshape(-1, math.prod(space.shape or ()))
     if isinstance(space, spaces.Discrete):
         return columns == xp.arange(int(space.start), int(space.start + space.n), device=columns.device)
     ranges = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
@@ -60,7 +61,8 @@ def unflatten(rows: np.ndarray, space: spaces.Space) -> Any:
         return {key: unflatten(own, part) for (key, part), own in zip(space.items(), columns, strict=True)}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        rows = rows.nonzero()[1].reshape(len(rows), -1) - (np.cumsum(sizes) - sizes) + np.ravel(space.start)
+        one_hots = np.split(rows, np.cumsum(sizes)[:-1], 1)  # An absent agent's are all zeros.
+        rows = np.stack([one_hot.argmax(1) for one_hot in one_hots], 1) + np.ravel(space.start)
     else:
         rows = _as_type_of(space, rows)
     return rows.reshape(-1, *space.shape)  # type: ignore[misc]

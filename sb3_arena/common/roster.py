@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from sb3_arena.common.masks import MASK_KEY, as_masks
 from sb3_arena.common.teams import Groups, Teams, given_teams, roles_of, teams_by_name
 
 #: How the episode totals of a team's agents make its score.
-SCORE_RULES: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
+SCORE_RULES: dict[str, Any] = {"sum": sum, "mean": fmean, "max": max, "min": min}
 
 
 @saved_as("roster")
@@ -202,8 +203,9 @@ class Roster:
         :param totals: (agents,)
         :param rule: one of `SCORE_RULES`.
         """
-        teams = {team: float(SCORE_RULES[rule](totals[list(members)])) for team, members in self.teams.items()}
-        agents = dict(zip(self.names, totals.tolist(), strict=True))
+        own, score = totals.tolist(), SCORE_RULES[rule]
+        teams = {team: float(score([own[index] for index in members])) for team, members in self.teams.items()}
+        agents = dict(zip(self.names, own, strict=True))
         return {"match_score": next(iter(teams.values())), "team_scores": teams, "agent_scores": agents}
 
 

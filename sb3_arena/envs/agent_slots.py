@@ -10,9 +10,10 @@ from sb3_arena.common.encoding import encode
 from sb3_arena.common.labels import labelled, labels_of
 from sb3_arena.common.masks import MASK_KEY
 from sb3_arena.common.monitor import monitored
-from sb3_arena.common.multi_agent import agent_rewards, credited_rewards, next_turn, roster_of, turn_in
+from sb3_arena.common.multi_agent import Turn, agent_rewards, credited_rewards, next_turn, roster_of, turn_in
 from sb3_arena.common.shared_view import SharedView
-from sb3_arena.envs.make import resolve_env
+from sb3_arena.envs.foreign import as_vec_env
+from sb3_arena.envs.make import make_vec_env
 
 
 class AgentsAsSlots(VecEnvWrapper):
@@ -26,7 +27,9 @@ class AgentsAsSlots(VecEnvWrapper):
     """
 
     def __init__(self, venv: VecEnv | Any) -> None:
-        venv = monitored(venv) if isinstance(venv, VecEnv) else resolve_env(venv, 1)
+        if not isinstance(venv, VecEnv):
+            venv = make_vec_env(venv) if isinstance(venv, str) else as_vec_env(venv)
+        venv = monitored(venv)
         self.view = SharedView(roster_of(venv))
         self.n_agents = len(self.view.roster)
         labels = {**labels_of(venv.action_space), "shared_by": encode(self.view.roster, {})}
@@ -76,6 +79,12 @@ class AgentsAsSlots(VecEnvWrapper):
         masks = self._turn.masks
         masks = np.ones((self.venv.num_envs, self.view.roster.n_options), bool) if masks is None else masks
         return np.concatenate(self.view.masks(masks))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"turn": list(self._turn), "observations": self._observations}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._turn, self._observations = Turn(*state["turn"]), state["observations"]
 
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks":

@@ -19,6 +19,7 @@ from sb3_arena.common.vec_wrapper import layers
 from sb3_arena.envs.pettingzoo import PettingZooEnv
 from sb3_arena.envs.plain import FlatObservations, PlainSteps, PlainVecSteps
 from sb3_arena.envs.sequential import SequentialVecEnv
+from sb3_arena.envs.turn_based import TurnBasedVecEnv, is_turn_based
 from sb3_arena.envs.vector import VectorEnvAdapter
 
 
@@ -79,6 +80,8 @@ def as_vec_env(env: Any) -> VecEnv:
         env = env.venv  # SuperSuit's wrapper for SB3 cannot be seeded, and does not tell of time limits.
     if isinstance(env, VectorEnv):
         return VectorEnvAdapter(env)
+    if is_turn_based(env):
+        return TurnBasedVecEnv.copies_of(env)
     if not isinstance(env, VecEnv):
         return SequentialVecEnv([lambda: prepare_env(env)])
     stack = layers(env)

@@ -18,6 +18,7 @@ from sb3_arena.envs.foreign import as_vec_env, old_gym_spec, prepare_env
 from sb3_arena.envs.plain import PlainSteps
 from sb3_arena.envs.pool import EnvPoolVecEnv
 from sb3_arena.envs.sequential import SequentialVecEnv
+from sb3_arena.envs.turn_based import DEFAULT_MATCHES, TurnBasedVecEnv, turn_based_maker
 from sb3_arena.envs.vector import VectorEnvAdapter
 
 # Keyed by entry point, so that an id which a user has registered anew never gets the wrong simulator.
@@ -75,6 +76,10 @@ def _batched_env(spec: EnvSpec, n_envs: int, env_kwargs: dict[str, Any]) -> VecE
     """Return an env that steps all its copies in one call, unless this id has none that takes these arguments."""
     if spec.id.startswith("envpool:"):
         return EnvPoolVecEnv(spec.id.removeprefix("envpool:"), n_envs, **env_kwargs)
+    if make_game := turn_based_maker(spec.id):
+        games = TurnBasedVecEnv.made_by(make_game, n_envs, **env_kwargs)
+        games.spec = spec
+        return games
     if spec.entry_point is None:
         return VectorEnvAdapter(gym.make_vec(spec, n_envs, **env_kwargs))
     if not isinstance(spec.entry_point, str) or spec.entry_point not in _BATCHED or spec.additional_wrappers:
@@ -131,7 +136,7 @@ def make_vec_env(
     env, make = None, env_id
     if isinstance(env_id, str):
         spec = None if env_id.startswith("unity:") else find_spec(env_id)
-        if needs_single_envs and (spec is None or spec.entry_point is None):
+        if needs_single_envs and (spec is None or spec.entry_point is None or turn_based_maker(env_id)):
             raise ValueError(f"{env_id} has no single envs to wrap. Put a VecEnvWrapper around the whole.")
         if spec is None:
             env = _unity_env(env_id, n_envs, env_seed, env_kwargs)
@@ -169,7 +174,18 @@ def resolve_env(env: Any, batched_slots: int) -> Any:
     if env is None:
         return None
     if not isinstance(env, str):
-        return monitored(as_vec_env(env))
+        return _against_itself(monitored(as_vec_env(env)))
     check_count("n_envs", batched_slots)
+    if turn_based_maker(env):
+        return _against_itself(make_vec_env(env, DEFAULT_MATCHES))
     batched = None if env.startswith("unity:") else _batched_env(find_spec(env), batched_slots, {})
     return make_vec_env(env) if batched is None else EpisodeMonitor(batched)
+
+
+def _against_itself(env: VecEnv) -> VecEnv:
+    """Self-play around a bare turn-based game of rivals. Any other env stays as it is."""
+    if not (isinstance(env, EpisodeMonitor) and isinstance(env.venv, TurnBasedVecEnv) and env.venv.roster.has_rivals):
+        return env
+    from sb3_arena.envs.self_play import SelfPlay
+
+    return SelfPlay(env)

@@ -53,6 +53,8 @@ class PettingZooEnv(gym.Env):
             env = _make(env, kwargs)
         elif kwargs:
             raise ValueError(f"The env is already made, so it cannot take {', '.join(kwargs)}. Pass its module's name.")
+        if hasattr(env, "agent_iter") and env.metadata.get("is_parallelizable"):
+            env = import_module("pettingzoo.utils").aec_to_parallel(env)
         if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
             raise ValueError(f"PettingZooEnv needs a ParallelEnv, not {type(env).__name__}. Use parallel_env().")
         self.env, self.score = env, score

@@ -1,5 +1,7 @@
 """Tennis as a batched VecEnv, and as a Gymnasium env on top of that."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 
@@ -55,8 +57,12 @@ class BatchedTennis(BatchedEnv):
     def _infos(self, dones: np.ndarray) -> Infos:
         infos: Infos = [{"agent_rewards": rewards} for rewards in self._rewards]
         for slot in dones.nonzero()[0].tolist():
-            infos[slot]["match_score"] = max(self.scores[slot].tolist())
+            infos[slot].update(self.score_entries(slot))
         return infos
+
+    def score_entries(self, match: int) -> dict[str, Any]:
+        first, second = self.scores[match].tolist()
+        return {"match_score": max(first, second), "agent_scores": {"agent_0": first, "agent_1": second}}
 
     def match_scores(self) -> np.ndarray:
         """Each match's score so far."""
@@ -80,5 +86,5 @@ class TennisEnv(SingleEnv):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         observation, reward, terminated, truncated, info = super().step(action)
         # Gymnasium's time limit is a wrapper, so any step may turn out to be the last.
-        info["match_score"] = float(self.match.scores.max())
+        info.update(self.match.score_entries(0))
         return observation, reward, terminated, truncated, info
