@@ -2,7 +2,8 @@
 
 An episode ends when the outermost wrapper ends it, except that a lost Atari life does not end the game. It scores by
 the env's own rule: `info["match_score"]` where the env gives one, or else the sum of its rewards before any wrapper
-changes them. Its record is `info["episode"]`, with SB3's keys `r`, `l` and `t` and the monitor's keywords.
+changes them. Its record is `info["episode"]`, with SB3's keys `r`, `l` and `t`, the monitor's keywords and, for
+a match, `team/NAME` and `agent/NAME`.
 """
 
 import csv
@@ -22,6 +23,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_arena.common.scores import MatchScores
 from sb3_arena.common.vec_wrapper import TransparentWrapper
 
 Info = dict[str, Any]
@@ -45,6 +47,9 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
     ) -> None:
         VecEnvWrapper.__init__(self, venv)
         self.info_keywords = tuple(info_keywords)
+        self.sides = MatchScores.of(venv)
+        #: The file's columns after the four that it always has.
+        self.columns = (*self.info_keywords, *(self.sides.columns if self.sides else ()))
         self.monitored_inside = has_monitor(venv)
         self.has_lives = self.monitored_inside and venv.has_attr(_GAME_OVER)
         self.episode_returns: np.ndarray = np.zeros(self.num_envs)
@@ -66,7 +71,7 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
     def write_to(self, path: Path) -> None:
         """Start the file, or add to it, as a resumed run does."""
         spec = self.get_attr("spec", 0)[0] if self.has_attr("spec") else None
-        self.log = EpisodeLog(path, {"t_start": self.t_start, "env_id": str(spec and spec.id)}, self.info_keywords)
+        self.log = EpisodeLog(path, {"t_start": self.t_start, "env_id": str(spec and spec.id)}, self.columns)
 
     def count_timesteps_from(self, timesteps: int, per_step: int) -> None:
         """Make the file's timesteps those of a model that has trained before, or that sees each agent as an env."""
@@ -76,11 +81,15 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
         if self.reset_ends_episodes:
             self.episode_returns[:] = 0
             self.episode_starts[:] = self.n_steps
+            if self.sides:
+                self.sides.totals[:] = 0
         return self.venv.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
         self.episode_returns += rewards
+        if self.sides:
+            self.sides.add(rewards, infos)
         self.n_steps += 1
         self.latest_infos, self.ended = infos, []
         for index in dones.nonzero()[0].tolist():
@@ -98,6 +107,9 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
             # A vector env that resets on the next step ends its episodes one empty step late.
             info["episode"]["l"] -= info.get("idle_step", False)
         episode = info["episode"]
+        if self.sides:
+            episode.update(self.sides.record(index, info))
+            self.sides.totals[index] = 0
         episode["r"] = round(float(info.get("match_score", episode["r"])), 6)
         for key in self.info_keywords:
             if key not in info:
@@ -118,11 +130,13 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
             self.log.add(episode, timesteps)
 
     def so_far(self, index: int) -> Info:
-        """The score `r` and length `l` of the episode that the env at `index` has in play, were it cut now."""
+        """The record of the episode that the env at `index` has in play, were it cut now."""
         episode, env = self._counted(index), self.venv.unwrapped
         if self.monitored_inside and self.venv.has_attr("rewards"):
             rewards = self.venv.get_attr("rewards", index)[0]
             episode = {"r": sum(rewards), "l": len(rewards)}
+        if self.sides:
+            episode.update(self.sides.record(index, self.latest_infos[index] if episode["l"] else {}))
         if hasattr(env, "match_scores"):
             episode["r"] = env.match_scores()[index]
         elif episode["l"]:
@@ -137,6 +151,7 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
         return {
             "episode_returns": self.episode_returns.copy(),
             "episode_starts": self.episode_starts.copy(),
+            "agent_totals": self.sides and self.sides.totals.copy(),
             "n_steps": self.n_steps,
             "seconds": time.time() - self.t_start,
         }
@@ -145,6 +160,8 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
         self.episode_returns[:] = state["episode_returns"]
         self.episode_starts[:], self.n_steps = state["episode_starts"], state["n_steps"]
         self.t_start = time.time() - state["seconds"]
+        if self.sides:
+            self.sides.totals[:] = state.get("agent_totals", 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "log": None}  # A copy does not write to the same file.

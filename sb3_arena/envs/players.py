@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_arena.common.features import unflatten
+from sb3_arena.common.multi_agent import next_turn
 from sb3_arena.common.nesting import flat_space
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.shared_view import SharedView
+from sb3_arena.common.vec_wrapper import TransparentWrapper
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 
 
@@ -262,3 +266,30 @@ def merge_actions(roster: Roster, actions: np.ndarray, others: np.ndarray, seats
     """
     taken = np.repeat(np.atleast_2d(seats), [own.stop - own.start for own in roster.action_slices], 1)
     return np.where(taken.reshape(-1, *others.shape[1:]), others, np.reshape(actions, others.shape))
+
+
+class Opposed(TransparentWrapper):
+    """A game in which a player moves some agents, whatever actions they are given.
+
+    :param game: parallel matches.
+    :param opponent: the player.
+    :param seats: (agents,), true for those that it moves.
+    """
+
+    def __init__(self, game: VecEnv, opponent: Player, seats: np.ndarray) -> None:
+        super().__init__(game)
+        self.opponent, self.seats, self.roster = opponent, seats, opponent.roster
+
+    def reset(self) -> Any:
+        self.observations: Any = self.venv.reset()
+        self.turn = next_turn(self.venv, self.roster)
+        return self.observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        theirs = self.opponent.act(self.observations, self.turn.masks, self.turn.acting & self.seats)
+        self.venv.step_async(merge_actions(self.roster, actions, theirs, self.seats))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        self.observations, rewards, dones, infos = self.venv.step_wait()
+        self.turn = next_turn(self.venv, self.roster, infos, dones)
+        return self.observations, rewards, dones, infos

@@ -1,7 +1,10 @@
 from .configs.config import Config as Config
 from .configs.config import load_config as load_config
+from .results.enjoy import enjoy as enjoy
+from .results.evaluate import evaluate as evaluate
 from .runs.agent import load_agent as load_agent
-from .runs.evaluation import evaluate as evaluate
+from .runs.agent_base import Agent as Agent
+from .runs.evaluation import Evaluation as Evaluation
 from .runs.experiment import Experiment as Experiment
 from .runs.training import resume as resume
 from .runs.training import train as train

@@ -11,7 +11,7 @@ from sb3_arena.zoo.configs.algorithms import ALGORITHMS, check_algorithm
 
 if TYPE_CHECKING:
     from sb3_arena.zoo.configs.config import Config
-    from sb3_arena.zoo.runs.experiment import Experiment
+    from sb3_arena.zoo.runs.agent_base import Agent
 
 
 def whole_number(text: str) -> int:
@@ -70,8 +70,12 @@ def config_from(args: Namespace) -> "Config":
 def add_agent_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("which model (default: the final one of the latest run)")
     add = group.add_argument
-    add("run", nargs="?", metavar="RUN", help="a run folder, or a model file in one")
-    add("--algo", type=str.lower, help="the latest run of this algorithm; with RUN, refuse any other")
+    add("run", nargs="?", metavar="RUN", help="a run folder, or any model file")
+    add(
+        "--algo",
+        type=str.lower,
+        help="the latest run of this algorithm; with RUN, refuse any other; a lone file of SB3's needs it",
+    )
     add("--env", help="the latest run on this env; with RUN, play on this env instead of the run's own")
     add("-f", "--folder", default="logs", help="where to look (default: logs)")
     add("--exp-id", default=0, help="the run's number", **COUNT)
@@ -81,11 +85,15 @@ def add_agent_flags(parser: ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--load-best", help="the model with the best evaluation", **SWITCH)
     add("--load-checkpoint", help="the model that --save-freq kept at this step", **COUNT)
-    add("--load-last-checkpoint", **SWITCH)
+    add("--load-last-checkpoint", help="the latest that --save-freq kept, or else the checkpoint", **SWITCH)
+    add = parser.add_argument_group("for a model file outside a run").add_argument
+    add("-conf", "--conf-file", metavar="FILE", help="a config with the wrappers that it was trained with")
+    add("--vec-normalize", metavar="FILE", help="what VecNormalize.save wrote, for one of SB3's models")
+    add("--allow-pickle", help="run its author's own classes and functions: only for a file that you trust", **SWITCH)
 
 
-def open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
-    """The model file that the flags pick, and its experiment."""
+def open_agent(args: Namespace, **options: Any) -> tuple[Path, "Agent"]:
+    """The model file that the flags pick, and its agent."""
     from sb3_arena.zoo.configs.classes import import_packages
     from sb3_arena.zoo.configs.expressions import parse_pairs
     from sb3_arena.zoo.runs.run_folder import PRETRAINED, RunFolder, find_run
@@ -95,7 +103,9 @@ def open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
     if args.run and args.exp_id:
         raise ValueError("Give either a run or --exp-id, which picks one.")
     picks = args.load_best, args.load_checkpoint, args.load_last_checkpoint
-    if args.run and Path(args.run).suffix == ".zip":
+    if args.run and (
+        Path(args.run).suffix == ".zip" or (not Path(args.run).is_dir() and Path(f"{args.run}.zip").is_file())
+    ):
         if picks != (False, None, False):
             raise ValueError(f"{args.run} is a model already. Name its folder, or leave out the --load flag.")
         path = Path(args.run)
@@ -107,4 +117,5 @@ def open_agent(args: Namespace, **options: Any) -> tuple[Path, "Experiment"]:
         )
     import_packages(args.gym_packages)
     print(f"Model: {path}", file=sys.stderr)
+    options.update({key: getattr(args, key) for key in ("conf_file", "vec_normalize", "allow_pickle")})
     return path, zoo.load_agent(path, args.env, parse_pairs(args.env_kwargs), algo=args.algo, **options)

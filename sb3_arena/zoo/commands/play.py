@@ -3,6 +3,7 @@
 import json
 import os
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from sb3_arena.common.checks import check_count
 from sb3_arena.zoo.commands.flags import COUNT, SWITCH, add_agent_flags, open_agent
@@ -16,6 +17,16 @@ def _add_play_flags(parser: ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--deterministic", action="store_const", const=True, help="the default, except on Atari and MiniGrid ids")
     add("--stochastic", action="store_const", const=False, dest="deterministic", help="sample the actions")
+    add = parser.add_argument_group("in a game with rival teams").add_argument
+    add("--team", metavar="NAME", help="the one that the model plays (default: each)")
+    add("--opponent", metavar="WHO", help="plays the others: random (default), self, a model file or a run folder")
+    add("--opponent-algo", type=str.lower, metavar="ALGO", help="as --algo, for the opponent")
+
+
+def _opponent(args: Namespace) -> Any:
+    from sb3_arena.zoo.runs.agent import load_opponent
+
+    return load_opponent(args.opponent, args.opponent_algo, args.allow_pickle)
 
 
 def add_evaluate_flags(parser: ArgumentParser) -> None:
@@ -24,31 +35,31 @@ def add_evaluate_flags(parser: ArgumentParser) -> None:
     add("--episodes", "--eval-episodes", default=100, help="default: 100", **COUNT)
     add("--n-envs", "--n-eval-envs", help="default: as many as pay off", **COUNT)
     add("--max-episode-steps", help="cut longer episodes short (default: 30000)", **COUNT)
+    add("--metric", nargs="+", action="extend", default=[], metavar="KEY", help="also report this of the last info")
     add("--json", help="print the result, with every episode, as JSON", **SWITCH)
 
 
 def evaluate(args: Namespace) -> None:
     check_count("--episodes", args.episodes, most=MAX_EPISODES)
     path, agent = open_agent(args, seed=args.seed, device=args.device, n_eval_envs=args.n_envs)
-    limit = {} if args.max_episode_steps is None else {"max_episode_steps": args.max_episode_steps}
+    from sb3_arena.zoo.results.evaluate import as_data, as_text
+
+    choices = {"deterministic": args.deterministic, "team": args.team, "metrics": args.metric}
+    if args.max_episode_steps is not None:
+        choices["max_episode_steps"] = args.max_episode_steps
     with agent:
-        result = agent.evaluate(args.episodes, deterministic=args.deterministic, **limit)
+        result = agent.evaluate(args.episodes, opponent=_opponent(args), **choices)
     report = {
         "model": str(path),
-        "algo": agent.config.algo,
-        "env": agent.config.env_id,
+        "algo": agent.algo,
+        "env": agent.env_id,
         "timesteps": int(agent.model.num_timesteps),
         "seed": args.seed,
         "episodes": args.episodes,
-        "mean": result.mean,
-        "std": result.std,
-        "margin": result.margin if args.episodes > 1 else None,
-        "success_rate": result.success_rate,
-        "n_cut": result.n_cut,
-        "scores": result.scores.tolist(),
-        "lengths": result.lengths.tolist(),
+        "team": args.team,
+        "opponent": args.opponent or ("random" if args.team or result.sides else None),
     }
-    print(json.dumps(report) if args.json else f"Score: {result}\nMean length: {result.lengths.mean():.1f}")
+    print(json.dumps(report | as_data(result)) if args.json else as_text(result))
 
 
 def add_enjoy_flags(parser: ArgumentParser) -> None:
@@ -64,12 +75,12 @@ def add_enjoy_flags(parser: ArgumentParser) -> None:
 
 
 def enjoy(args: Namespace) -> None:
-    from sb3_arena.zoo.results.enjoy import enjoy
+    from sb3_arena.zoo.results.enjoy import enjoy, way_of_watching
 
     if args.output:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or envs that draw with pygame look for a screen.
-    watching = None if args.no_render else "rgb_array" if args.output else "human"
+    watching = way_of_watching(not args.no_render, args.output)
     _, agent = open_agent(args, seed=args.seed, device=args.device, watching=watching)
+    choices = {key: getattr(args, key) for key in ("output", "n_timesteps", "deterministic", "team", "fps", "scale")}
     with agent:
-        limits = args.episodes, args.n_timesteps
-        enjoy(agent, args.output, *limits, args.deterministic, not args.no_render, args.fps, args.scale)
+        enjoy(agent, n_episodes=args.episodes, opponent=_opponent(args), render=not args.no_render, **choices)

@@ -16,10 +16,12 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 from sb3_arena.common.checks import check_count, check_number
 from sb3_arena.common.files import atomic_write
 from sb3_arena.common.monitor import EpisodeMonitor
+from sb3_arena.common.scores import TEAM
 from sb3_arena.zoo.configs.classes import import_extra
-from sb3_arena.zoo.configs.env_ids import plays_deterministically
+from sb3_arena.zoo.runs.agent import borrowed_agent, load_opponent
+from sb3_arena.zoo.runs.agent_base import Agent
 from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, play, seeded_play
-from sb3_arena.zoo.runs.experiment import Experiment
+from sb3_arena.zoo.runs.opponents import facing, teams_to_play
 from sb3_arena.zoo.runs.options import MAX_EPISODES
 
 #: Pillow keeps a whole GIF in memory.
@@ -32,18 +34,36 @@ Frames = Iterator[np.ndarray]
 
 
 def enjoy(
-    agent: Experiment,
+    model: Any,
+    env: Any = None,
     output: str | Path | None = None,
+    *,
     n_episodes: int | None = None,
     n_timesteps: int | None = None,
     deterministic: bool | None = None,
+    team: str | None = None,
+    opponent: Any = None,
     render: bool = True,
     fps: float | None = None,
     scale: float | None = None,
+    **options: Any,
 ) -> None:
-    """Play until either limit is reached, printing each episode's score.
+    """Watch a model play until either limit is reached, and print each episode's score.
 
     With no limit, a window stays open until it is closed, and anything else gets one episode.
+
+    :param model: any SB3 algorithm, a saved ``.zip``, a run folder, or what `load_agent` gives.
+    :param env: an id, or an env that was made with ``render_mode="rgb_array"``. None is the run's own.
+    :param output: an ``.mp4`` or ``.gif`` to write. None opens a window.
+    :param n_episodes: stop after so many.
+    :param n_timesteps: stop after so many steps.
+    :param deterministic: False samples the actions. None is True, except for the ids of Atari and MiniGrid.
+    :param team: the one of the rival teams that the model plays. None is all, or the first if there is an opponent.
+    :param opponent: plays the other teams, as for `evaluate`.
+    :param render: False only prints the scores.
+    :param fps: steps a second. None is the env's own pace.
+    :param scale: of the picture. None is 1 in a file, and fills a window of about 480 rows.
+    :param options: for `load_agent`, such as ``algo``, ``env_kwargs`` or ``seed``.
     """
     for name, count, most in ("--episodes", n_episodes, MAX_EPISODES), ("--n-timesteps", n_timesteps, _MAX_TIMESTEPS):
         check_count(name, 1 if count is None else count, most=most)
@@ -53,26 +73,44 @@ def enjoy(
         raise ValueError(f"Cannot tell the format of {output}. End its name with .mp4 or .gif.")
     if n_episodes is None and n_timesteps is None and (output or not render):
         n_episodes, n_timesteps = 1, MAX_EPISODE_STEPS
-    if deterministic is None:
-        deterministic = plays_deterministically(agent.config.env_id)
 
-    env = agent.evaluation_env(1)
+    with borrowed_agent(model, env, watching=way_of_watching(render, output), **options) as agent:
+        venv, deterministic = agent.evaluation_env(1), agent.plays_deterministically(deterministic)
+        team = team or agent.only_team()
+        if team is not None or opponent is not None:
+            team = teams_to_play(venv, team, opponent)[0]
+        with (
+            facing(venv, team, load_opponent(opponent), agent.seed, deterministic),
+            seeded_play(agent.model, venv, agent.seed),
+        ):
+            steps = _steps(play(agent.model, venv, deterministic), venv, n_episodes, n_timesteps)
+            if output or (render and venv.render_mode != "human"):  # With "human", the env has its own window.
+                _draw(agent, venv, steps, output, fps, scale)
+            else:
+                for _ in steps:
+                    pass
+
+
+def way_of_watching(render: bool, output: str | Path | None) -> str | None:
+    """`load_agent`'s ``watching``."""
+    return "rgb_array" if output else "human" if render else None
+
+
+def _draw(
+    agent: Agent, env: VecEnv, steps: Iterator[None], output: str | Path | None, fps: float | None, scale: float | None
+) -> None:
+    name = agent.env_id or "The env"
+    if env.render_mode != "rgb_array":
+        remedy = "Use --no-render to see only its scores." if agent.env_id else 'Make it with render_mode="rgb_array".'
+        raise ValueError(f"{name} gives no pictures. {remedy}")
     metadata: dict[str, Any] = env.unwrapped.metadata
     fps = float(fps or metadata.get("render_fps") or 30)
-    with seeded_play(agent.model, env, agent.seed):
-        steps = _steps(play(agent.model, env, deterministic), env, n_episodes, n_timesteps)
-        if not output and (not render or env.render_mode == "human"):  # With "human", the env has its own window.
-            for _ in steps:
-                pass
-            return
-        if env.render_mode != "rgb_array":
-            raise ValueError(f"{agent.config.env_id} gives no pictures. Use --no-render to see only its scores.")
-        frames: Any = (env.get_images()[0] for _ in steps)
-        if output:
-            _WRITERS[Path(output).suffix.lower()](frames, Path(output), fps, scale or 1)
-            print(f"Wrote {output}")
-        else:
-            _show(frames, f"{agent.config.algo} on {agent.config.env_id}", fps, scale)
+    frames: Any = (env.get_images()[0] for _ in steps)
+    if output:
+        _WRITERS[Path(output).suffix.lower()](frames, Path(output), fps, scale or 1)
+        print(f"Wrote {output}")
+    else:
+        _show(frames, f"{agent.algo} on {name}", fps, scale)
 
 
 def _steps(steps: Iterator[None], env: VecEnv, n_episodes: int | None, n_timesteps: int | None) -> Iterator[None]:
@@ -82,11 +120,16 @@ def _steps(steps: Iterator[None], env: VecEnv, n_episodes: int | None, n_timeste
     for step, _ in enumerate(itertools.islice(steps, n_timesteps)):
         if info := dict(monitor.ended).get(0):
             n_finished += 1
-            print(f"Episode {n_finished}: score {info['episode']['r']:.2f} in {info['episode']['l']} steps", flush=True)
+            print(f"Episode {n_finished}: {_outcome(info['episode'])} in {info['episode']['l']} steps", flush=True)
         if n_finished != n_episodes or step == 0:  # The last picture is of the next episode, but a file needs one.
             yield
         if n_finished == n_episodes:
             return
+
+
+def _outcome(record: dict[str, Any]) -> str:
+    teams = [f"{key.removeprefix(TEAM)} {score:.2f}" for key, score in record.items() if key.startswith(TEAM)]
+    return ", ".join(teams) if len(teams) > 1 else f"score {record['r']:.2f}"
 
 
 def _size(frame: np.ndarray, scale: float) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import io
 import json
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +82,19 @@ def _restore_unused_rows(buffer: Any, empty: Any) -> None:
 
 def read_timesteps(path: Path) -> int:
     """How long the model in any file has trained, without loading it."""
+    return _read_data(path, lambda data: int(data.get("entries", data)["num_timesteps"]))
+
+
+def read_kind(path: Path) -> str | None:
+    """The name of our class that saved the file, or None if something else did, without loading it."""
+    return _read_data(path, lambda data: str(data["kind"]) if data.get("format_version") else None)
+
+
+def _read_data(path: Path, pick: Callable[[Any], Any]) -> Any:
     with open_zip(path) as archive:
         try:
-            data = json.loads(read_member(archive, "data"))
-            return int(data.get("entries", data)["num_timesteps"])
-        except (AttributeError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            return pick(json.loads(read_member(archive, "data")))
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError, zipfile.BadZipFile) as error:
             raise ValueError(f"{path} is cut short, damaged or not a model file. Use another copy.") from error
 
 

@@ -15,7 +15,7 @@ def open_log(monitor: EpisodeMonitor, path: Path, timesteps: int) -> None:
     """Have the monitor add to the file, less the episodes after `timesteps`, which the run will play again."""
     if path.exists():
         try:
-            seconds = _rewind(path, timesteps, monitor.info_keywords)
+            seconds = _rewind(path, timesteps, monitor.columns)
             monitor.t_start = min(monitor.t_start, time.time() - seconds)
         except ValueError as error:
             set_aside(path, error)

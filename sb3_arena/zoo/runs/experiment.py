@@ -1,38 +1,35 @@
 """Config -> env -> model, with no files. ``train``, ``evaluate`` and each tuning trial go through this."""
 
-import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_wrapper
 
-from sb3_arena.common.algorithm import check_weights, global_generators_kept
-from sb3_arena.common.checks import check_choice, check_count, limited_weights
+from sb3_arena.common.algorithm import check_weights
+from sb3_arena.common.checks import check_choice, limited_weights
 from sb3_arena.common.errors import explained
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
-from sb3_arena.envs.batched import BatchedEnv
+from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.zoo.configs.config import Config, env_changes
-from sb3_arena.zoo.configs.env_ids import is_unity, plays_deterministically
-from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate, evaluate_until_precise
+from sb3_arena.zoo.configs.env_ids import is_unity
+from sb3_arena.zoo.runs.agent_base import Agent, PlayEpisodes, are_envs_cheap, check_device, close_env
+from sb3_arena.zoo.runs.evaluation import Evaluation, evaluate_until_precise
 from sb3_arena.zoo.runs.loading import load_model
-from sb3_arena.zoo.runs.normalization import Normalizers, Statistics
-from sb3_arena.zoo.runs.options import MAX_EPISODES
+from sb3_arena.zoo.runs.normalization import Normalizers, Statistics, as_wrapper_statistics
+from sb3_arena.zoo.runs.opponents import teams_to_play
 from sb3_arena.zoo.runs.wrapping import call, make_env
 
-MAX_EVALUATION_ENVS = 1024
 #: Left to itself, an evaluation takes at most this share of the steps of the training that it judges.
 EVALUATION_SHARE = 0.05
 _LEAST_FINAL_STEPS = 1000
@@ -40,7 +37,7 @@ _LEAST_FINAL_STEPS = 1000
 _SMALLEST_CNN_SIDE = 36
 
 
-class Experiment:
+class Experiment(Agent):
     """One config with one seed. It owns the envs that it makes, so use it in a ``with`` block.
 
     :param config: what to train, or what a model to be loaded was trained with.
@@ -51,7 +48,7 @@ class Experiment:
     :param n_eval_envs: parallel envs for evaluation. None picks a number that suits the env.
     """
 
-    model: BaseAlgorithm
+    config: Config
 
     def __init__(
         self,
@@ -63,34 +60,30 @@ class Experiment:
         eval_env_kwargs: Mapping[str, Any] | None = None,
         n_eval_envs: int | None = None,
     ) -> None:
-        check_count("seed", seed, least=0)
+        super().__init__(seed, n_eval_envs)
         check_choice("vec_env", vec_env, ("dummy", "subproc"))
-        if n_eval_envs is not None:
-            check_count("n_eval_envs", n_eval_envs)
-        _check_device(device)
-        self.config, self.seed, self.device, self.vec_env, self.n_eval_envs = config, seed, device, vec_env, n_eval_envs
+        check_device(device)
+        self.config, self.device, self.vec_env = config, device, vec_env
         self.eval_config = config.overlay(env_changes(eval_env_kwargs)) if eval_env_kwargs else config
         self.env: VecEnv | None = None
         self._normalizers: Normalizers | None = None
-        self._eval_envs: dict[int, VecEnv] = {}
         self._fixed_statistics: Statistics = {}
         self._callbacks: list[BaseCallback] = []
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def env_id(self) -> str:
+        return self.config.env_id
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    @property
+    def algo(self) -> str:
+        return self.config.algo
 
     def close(self) -> None:
         if close_workers := getattr(getattr(self, "model", None), "close_workers", None):
             close_workers()
-        envs = [self.env, *self._eval_envs.values()]
-        self._eval_envs.clear()
-        for env in filter(None, envs):
-            # Worker processes get a terminal's Ctrl-C too, and may be gone. A full disk has been reported already.
-            with suppress(EOFError, OSError):
-                env.close()
+        if self.env is not None:
+            close_env(self.env)
+        super().close()
 
     def end_training(self) -> None:
         """Close every env, so that the model can be evaluated where only one may be open at a time."""
@@ -120,6 +113,7 @@ class Experiment:
         self.model, self._fixed_statistics = load_model(
             self.config, path, env, self.device, self.seed, force_reset, changes
         )
+        self.path = path
         if self._normalizers is not None:
             self._normalizers.restore(self._fixed_statistics, frozen=False)
         return self._ready()
@@ -159,58 +153,48 @@ class Experiment:
         check_weights(model)
         return model
 
-    def evaluate(
-        self,
-        n_episodes: int,
-        seed: int | None = None,
-        deterministic: bool | None = None,
-        max_episode_steps: int = MAX_EPISODE_STEPS,
-    ) -> Evaluation:
-        """Score the model on a separate env. This never changes how it trains, so a callback may call it.
-
-        :param n_episodes: how many to play.
-        :param seed: picks the episodes. None derives one from the experiment's, unrelated to the training episodes.
-        :param deterministic: None is True, except on Atari and MiniGrid.
-        :param max_episode_steps: a longer episode is cut, and counts with its score so far.
-        """
-        check_count("The number of episodes", n_episodes, most=MAX_EPISODES)
-        if deterministic is None:
-            deterministic = plays_deterministically(self.config.env_id)
-        seed = self.seed if seed is None else seed
-        return evaluate(self.model, self.evaluation_env(n_episodes), n_episodes, deterministic, seed, max_episode_steps)
-
-    def final_evaluation(self, n_episodes: int | None = None) -> Evaluation:
+    def final_evaluation(self, n_episodes: int | None = None, metrics: Sequence[str] = ()) -> Evaluation:
         """The score of a trained model, on episodes that no periodic evaluation used.
 
         `train` and `tune` share this rule and the next, so that a trial can be replayed exactly.
 
         :param n_episodes: None plays as many as the noise needs, within `EVALUATION_SHARE` of the steps trained.
+        :param metrics: as for `evaluate`.
         """
         max_steps = max(EVALUATION_SHARE * self.model.num_timesteps, _LEAST_FINAL_STEPS)
-        return self._evaluate_within(max_steps, n_episodes, derive_seed(self.seed, "final evaluation"))
+        return self._evaluate_within(max_steps, n_episodes, derive_seed(self.seed, "final evaluation"), metrics)
 
-    def periodic_evaluation(self, eval_freq: int, n_episodes: int | None = None) -> Evaluation:
+    def periodic_evaluation(
+        self, eval_freq: int, n_episodes: int | None = None, metrics: Sequence[str] = ()
+    ) -> Evaluation:
         """The score of a model in training.
 
         :param eval_freq: the timesteps between two evaluations.
         :param n_episodes: None plays as many as the noise needs, within `EVALUATION_SHARE` of `eval_freq`.
+        :param metrics: as for `evaluate`.
         """
         seed = derive_seed(self.seed, "periodic evaluation")
-        return self._evaluate_within(EVALUATION_SHARE * eval_freq, n_episodes, seed)
+        return self._evaluate_within(EVALUATION_SHARE * eval_freq, n_episodes, seed, metrics)
 
-    def _evaluate_within(self, max_steps: float, n_episodes: int | None, seed: int) -> Evaluation:
+    def _evaluate_within(
+        self, max_steps: float, n_episodes: int | None, seed: int, metrics: Sequence[str]
+    ) -> Evaluation:
         if n_episodes is not None:
-            return self.evaluate(n_episodes, seed)
+            return self.evaluate(n_episodes, seed, metrics=metrics)
         batch = self.evaluation_batch()
-        env, deterministic = self.evaluation_env(batch), plays_deterministically(self.config.env_id)
+        env = self.evaluation_env(batch)
         # A step of a batched simulator costs about the same with any number of envs.
-        max_steps *= max(env.num_envs / self.config.n_envs, 1) if _has_cheap_slots(env) else 1
-        play = partial(evaluate, self.model, env, stop_if_endless=True)
-        return evaluate_until_precise(lambda count, seed: play(count, deterministic, seed), batch, max_steps, seed)
+        max_steps *= max(env.num_envs / self.config.n_envs, 1) if are_envs_cheap(env) else 1
+        max_steps /= len(teams_to_play(env, self.only_team(), None)) or 1
+
+        def measure(play: PlayEpisodes) -> Evaluation:
+            return evaluate_until_precise(partial(play, stop_if_endless=True, metrics=metrics), batch, max_steps, seed)
+
+        return self._judge(env, measure)
 
     def evaluation_batch(self) -> int:
         """Left to itself, an evaluation plays a multiple of this many episodes."""
-        return 40 if _has_cheap_slots(self.env or self.evaluation_env(5)) else 5
+        return 40 if are_envs_cheap(self.env or self.evaluation_env(5)) else 5
 
     @property
     def monitor(self) -> EpisodeMonitor:
@@ -225,26 +209,22 @@ class Experiment:
         return self.env
 
     def evaluation_env(self, n_episodes: int) -> VecEnv:
-        """Parallel envs for that many episodes, with the model's present statistics, frozen. It is kept for reuse."""
-        if n_episodes not in self._eval_envs:
-            with global_generators_kept():
-                # The config shows how many copies of a heavy env can run side by side.
-                most = self.n_eval_envs or (1 if is_unity(self.config.env_id) else self.config.n_envs)
-                env = self._make_env(self.eval_config, _even_envs(n_episodes, most), False)
-                if self.n_eval_envs is None and most < n_episodes and _has_cheap_slots(env):
-                    env = self._make_env(self.eval_config, _even_envs(n_episodes, MAX_EVALUATION_ENVS), False)
-            self._eval_envs[n_episodes] = env
-        env = self._eval_envs[n_episodes]
-        if (env.observation_space.shape, env.action_space.shape) != (
-            self.model.observation_space.shape,
-            self.model.action_space.shape,
-        ):
-            raise ValueError(
-                f"The model takes {self.model.observation_space} and gives {self.model.action_space}, but "
-                f"{self.config.env_id} has {env.observation_space} and {env.action_space}. Use its own env."
-            )
+        env = super().evaluation_env(n_episodes)
         Normalizers(env).restore(self.statistics(), frozen=True)
         return env
+
+    def _make_evaluation_env(self, n_envs: int) -> VecEnv:
+        return self._make_env(self.eval_config, n_envs, False)
+
+    def _usual_n_envs(self) -> int:
+        return 1 if is_unity(self.config.env_id) else self.config.n_envs
+
+    def only_team(self) -> str | None:
+        return (getattr(self.config, "self_play", None) or {}).get("team")
+
+    def outer_statistics(self) -> WrapperStatistics | None:
+        wrappers = [make.keywords for make in self.config.vec_env_wrappers if issubclass(make.func, VecNormalize)]
+        return as_wrapper_statistics(self.statistics(), self.config.normalize or next(reversed(wrappers), None))
 
     def statistics(self) -> Statistics:
         """Those of the normalising wrappers, as they belong to the model as it is now."""
@@ -263,15 +243,6 @@ class Experiment:
         return arguments
 
 
-def _has_cheap_slots(env: VecEnv) -> bool:
-    return isinstance(env.unwrapped, BatchedEnv) and env.unwrapped.has_cheap_slots
-
-
-def _even_envs(n_episodes: int, most: int) -> int:
-    """The fewest envs that play the episodes in as few turns as ``most`` envs would."""
-    return math.ceil(n_episodes / math.ceil(n_episodes / most))
-
-
 def _policy_for(config: Config, space: spaces.Space) -> Any:
     """The config's policy, or one that suits the observations. On a Dict, SB3's MLP is called `MultiInputPolicy`."""
     is_dict = isinstance(space, spaces.Dict)
@@ -281,11 +252,3 @@ def _policy_for(config: Config, space: spaces.Space) -> Any:
     prefix = "MultiInput" if is_dict else "Cnn" if is_picture else "Mlp"
     aliases = list(config.algorithm.policy_aliases)
     return next((alias for alias in aliases if alias.startswith(prefix)), aliases[0])
-
-
-def _check_device(device: str) -> None:
-    try:
-        if device != "auto":
-            th.empty(0, device=device)
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"Cannot use the device {device!r}: {error}") from error

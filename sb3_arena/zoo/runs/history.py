@@ -1,7 +1,8 @@
 """``evaluations.npz``: a row for each evaluation of a run, in the form that SB3's ``EvalCallback`` writes.
 
 All rows have one length. Where an evaluation played more episodes than that, each entry is the mean of an equal share
-of them, so that a row's mean is still its score. ``n_episodes`` says how many there were.
+of them, so that a row's mean is still its score. ``n_episodes`` says how many there were. Each of the evaluations'
+metrics has an array ``metrics/NAME`` of the same form.
 """
 
 import zipfile
@@ -37,8 +38,8 @@ def read_history(path: Path) -> History:
         return {}
     try:
         with path.open("rb") as opened, np.load(opened) as file:
-            names = ["results", "ep_lengths", *(name for name in ("successes", "n_episodes") if name in file)]
-            timesteps, columns = file["timesteps"].astype(int), {name: file[name].astype(float) for name in names}
+            columns = {name: file[name].astype(float) for name in ("results", "ep_lengths", *file)}
+        timesteps = columns.pop("timesteps").astype(int)
         count, width = columns["results"].shape
         columns.setdefault("n_episodes", np.full(count, width))
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -51,6 +52,7 @@ def add_to_history(history: History, timesteps: int, evaluation: "Evaluation", w
     """Add a row, of that `width` if it is the first."""
     width = next((len(row["results"]) for row in history.values()), width)
     columns = {"results": evaluation.scores, "ep_lengths": evaluation.lengths, "successes": evaluation.successes}
+    columns.update((f"metrics/{name}", values) for name, values in evaluation.metrics.items())
     row = {name: _shares(values, width) for name, values in columns.items() if len(values)}
     history[timesteps] = {**row, "n_episodes": np.array(len(evaluation.scores))}
 
@@ -62,9 +64,11 @@ def _shares(values: np.ndarray, width: int) -> np.ndarray:
 
 def write_history(path: Path, history: History) -> None:
     rows = history.values()
-    names = dict.fromkeys(name for row in rows for name in row)
     # An env may mention success only when there is one.
-    columns = {name: np.array([row.get(name, 0 * row["results"]) for row in rows]) for name in names}
+    blanks = {
+        name: np.full(np.shape(x), 0 if name == "successes" else np.nan) for row in rows for name, x in row.items()
+    }
+    columns = {name: np.array([row.get(name, blank) for row in rows]) for name, blank in blanks.items()}
     columns["n_episodes"] = columns["n_episodes"].astype(int)
     with atomic_write(path) as file:
         np.savez(file, timesteps=list(history), **columns)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from sb3_arena.zoo.runs.agent_file import read_state
 from sb3_arena.zoo.runs.normalization import Statistics, standardize_observations, statistics_of
 
 _Load = Callable[..., BaseAlgorithm]
+_SCHEDULES = ("learning_rate", "critic_learning_rate", "noise_std")
 _NO_REPLAY: dict[str, Any] = {
     "buffer_size": 1,
     "replay_buffer_class": None,
@@ -50,6 +52,22 @@ def load_model(
     )
     with explained(f"Cannot load {path} as {config.algo} with this env and config", KeyError, RuntimeError):
         return (_load_ours(config, load, replacements) if is_ours else _load_sb3s(load, env, seed)), statistics
+
+
+def load_lone_model(algorithm: type[BaseAlgorithm], path: Path, device: str, allow_pickle: bool) -> BaseAlgorithm:
+    """The model in a file that has no config, for playing only."""
+    load = partial(algorithm.load, path, None, device)
+    with explained(f"Cannot load {path} as {algorithm.__name__}", KeyError, RuntimeError, AttributeError):
+        if not issubclass(algorithm, ArenaAlgorithm):
+            return _load_sb3s(load, None, 0)
+        with suppress(NeedsPickleError):
+            return load(allow_pickle=allow_pickle)
+        with suppress(NeedsPickleError):  # A schedule, which is often a lambda, has no part in playing.
+            return load(custom_objects=dict.fromkeys(_SCHEDULES, 0.0))
+    raise ValueError(
+        f"{path} holds a function or class of its author's, and loading that runs their code. "
+        "If you trust the file, add --allow-pickle, or in Python allow_pickle=True."
+    )
 
 
 def _load_ours(config: Config, load: _Load, replacements: dict[str, Any]) -> BaseAlgorithm:

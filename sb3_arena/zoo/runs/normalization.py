@@ -1,6 +1,6 @@
 """The running statistics of every normalising wrapper around an env: SB3's ``VecNormalize``, and Gymnasium's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -11,7 +11,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_arena.common.vec_wrapper import layers
-from sb3_arena.common.wrapper_statistics import pooled
+from sb3_arena.common.wrapper_statistics import WrapperStatistics, pooled
 
 #: Each entry has a ``mean``, a ``var`` and a ``count``.
 Statistics = dict[str, dict[str, Any]]
@@ -77,3 +77,16 @@ def standardize_observations(statistics: Statistics) -> bool:
 def statistics_of(wrappers: list[VecNormalize]) -> Statistics:
     """A copy of the statistics of these wrappers, given from the outside in."""
     return {name: deepcopy(vars(running)) for name, running in _running(wrappers)}
+
+
+def as_wrapper_statistics(
+    statistics: Statistics, settings: Mapping[str, Any] | None = None
+) -> WrapperStatistics | None:
+    """Those of the observations, or None if they are not standardised. `settings` are `VecNormalize`'s arguments."""
+    prefix, settings = "observations/", settings or {}
+    parts = {name.removeprefix(prefix): part for name, part in statistics.items() if name.startswith(prefix)}
+    epsilon, clip = settings.get("epsilon", 1e-8), settings.get("clip_obs", 10.0)
+    if not parts and "obs_rms" in statistics:
+        parts, epsilon, clip = {"": statistics["obs_rms"]}, 1e-8, np.inf
+    means, variances = ({key: np.array(part[name]) for key, part in parts.items()} for name in ("mean", "var"))
+    return WrapperStatistics(means, variances, epsilon, clip) if parts else None

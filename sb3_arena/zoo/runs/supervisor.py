@@ -13,6 +13,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_arena.common.files import set_aside
+from sb3_arena.common.scores import log_means
 from sb3_arena.common.signals import SECONDS_BETWEEN_REQUESTS, ended_by_second_sigterm, stop_signals_handled_by
 from sb3_arena.zoo.runs.agent_file import read_state, write_agent
 from sb3_arena.zoo.runs.env_state import get_env_state
@@ -186,6 +187,7 @@ class Supervisor(BaseCallback):
         self.logger.record("eval/mean_ep_length", float(evaluation.lengths.mean()))
         if evaluation.success_rate is not None:
             self.logger.record("eval/success_rate", evaluation.success_rate)
+        log_means(self.logger, evaluation.means(), "eval/")
         self.logger.dump(self.steps)
         self.last_mean_reward = evaluation.mean
         if evaluation.mean >= self.best_mean_reward:

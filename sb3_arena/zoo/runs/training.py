@@ -25,6 +25,7 @@ from sb3_arena.cem import workers_pay
 from sb3_arena.common.checks import check_choice
 from sb3_arena.common.cores import usable_cores
 from sb3_arena.common.files import atomic_write, set_aside
+from sb3_arena.common.scores import ScoreLogger
 from sb3_arena.zoo.configs.config import Config, read_section
 from sb3_arena.zoo.configs.env_ids import UNITY_EDITOR
 from sb3_arena.zoo.runs.agent import read_config
@@ -349,7 +350,7 @@ def _logging(run: RunFolder, experiment: Experiment, options: Options, earlier: 
         name = PureWindowsPath(earlier).name if earlier else f"{kind}_{get_latest_run_id(str(parent), kind) + 1}"
         folder = str(parent.absolute() / name)
     writers: list[KVWriter] = [HumanOutputFormat(sys.stdout)] if options.verbose > 1 else []
-    logger = Logger(folder, [*writers, TensorBoardOutputFormat(folder)] if folder else writers)
+    logger = ScoreLogger(folder, [*writers, TensorBoardOutputFormat(folder)] if folder else writers, experiment.model)
     experiment.model.set_logger(logger)
     try:
         yield

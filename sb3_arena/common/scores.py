@@ -1,0 +1,100 @@
+"""The scores of a match's teams and agents, as `team/NAME` and `agent/NAME` in an episode's record and in logs."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_arena.common.multi_agent import roster_of
+from sb3_arena.common.roster import Roster
+
+TEAM, AGENT = "team/", "agent/"
+#: SB3's table cuts longer keys short, and stops the run if two then look alike.
+_LONGEST_PRINTED_KEY = 30
+_MOST_PRINTED_SCORES = 12
+
+
+class MatchScores:
+    """Takes the scores from the env's `info`. Where it gives only `agent_rewards`, they are summed here.
+
+    :param roster: the agents.
+    :param n_matches: the number of parallel envs.
+    """
+
+    def __init__(self, roster: Roster, n_matches: int) -> None:
+        self.roster = roster
+        self.columns = [*(f"{TEAM}{team}" for team in roster.teams), *(f"{AGENT}{name}" for name in roster.names)]
+        self.totals = np.zeros((n_matches, len(roster)))
+        self.env_keeps_totals = False
+
+    @classmethod
+    def of(cls, venv: VecEnv) -> "MatchScores | None":
+        """None unless the env says that it has several agents."""
+        if venv.has_attr("roster") and isinstance(roster := venv.get_attr("roster", 0)[0], Roster):
+            return cls(roster, venv.num_envs) if len(roster) > 1 else None
+        with suppress(ValueError):  # An env may use the name `n_agents` and not keep our contract.
+            if venv.has_attr("n_agents") and len(roster := roster_of(venv)) > 1:
+                return cls(roster, venv.num_envs)
+        return None
+
+    def add(self, rewards: np.ndarray, infos: Sequence[dict[str, Any]]) -> None:
+        """Note a step of all matches."""
+        if not self.env_keeps_totals:
+            for totals, reward, info in zip(self.totals, rewards, infos, strict=True):
+                own = info.get("agent_rewards")
+                totals += own if np.shape(own) == totals.shape else reward / len(totals)
+
+    def record(self, match: int, info: dict[str, Any]) -> dict[str, float]:
+        """The entries for the record of a match whose latest step gave this `info`."""
+        roster, totals = self.roster, self.totals[match]
+        if "agent_scores" in info:
+            self.env_keeps_totals = True
+            totals = np.array([info["agent_scores"].get(name, 0.0) for name in roster.names])
+        teams = info.get("team_scores")
+        if teams is None:
+            has_own_rule = "match_score" in info and not roster.has_rivals
+            sums = roster.scores(totals, "sum")["team_scores"]
+            teams = dict.fromkeys(roster.teams, info["match_score"]) if has_own_rule else sums
+        scores = [*(teams[team] for team in roster.teams), *totals.tolist()]
+        record = {column: round(float(score), 6) for column, score in zip(self.columns, scores, strict=True)}
+        # Rivals are never summed, so a match without a score of its own has the first team's.
+        return {**record, "r": record[self.columns[0]]} if roster.has_rivals and "match_score" not in info else record
+
+
+def log_scores(logger: Logger, episodes: Iterable[dict[str, Any]]) -> None:
+    """Record the mean score of each team and agent over these episodes' records."""
+    columns: dict[str, list[float]] = {}
+    for episode in episodes:
+        for key, score in episode.items():
+            if key.startswith((TEAM, AGENT)):
+                columns.setdefault(key, []).append(score)
+    log_means(logger, {key: float(np.mean(scores)) for key, scores in columns.items()})
+
+
+def log_means(logger: Logger, means: dict[str, float], prefix: str = "") -> None:
+    """Record them all, but print only as many as suit a table."""
+    for number, (key, mean) in enumerate(means.items()):
+        is_printed = number < _MOST_PRINTED_SCORES and len(key) <= _LONGEST_PRINTED_KEY
+        logger.record(prefix + key, mean, exclude=None if is_printed else ("stdout", "log"))
+
+
+class ScoreLogger(Logger):
+    """Adds the teams' and agents' scores whenever an algorithm logs its episodes, as SB3's know nothing of them.
+
+    :param folder: as for SB3's `Logger`.
+    :param output_formats: likewise.
+    :param model: the algorithm that logs to it.
+    """
+
+    def __init__(self, folder: str | None, output_formats: list[KVWriter], model: BaseAlgorithm) -> None:
+        super().__init__(folder, output_formats)
+        self.model = model
+
+    def dump(self, step: int = 0) -> None:
+        if self.output_formats and "rollout/ep_rew_mean" in self.name_to_value:
+            log_scores(self, self.model.ep_info_buffer or ())
+        super().dump(step)
