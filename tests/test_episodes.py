@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.common.statistics import margin_of_error, t_95
@@ -211,9 +211,10 @@ def test_evaluation_has_its_own_episodes_and_repeats_them():
     assert not list(Path().iterdir())
 
 
-def test_evaluation_refuses_an_env_with_no_monitor():
+def test_evaluation_adds_a_monitor_unless_rewards_are_normalised():
     with pytest.raises(ValueError, match="VecMonitor"):
-        evaluate(Idle(), DummyVecEnv([Counter]), 1, max_episode_steps=20)
+        evaluate(Idle(), VecNormalize(DummyVecEnv([Counter])), 1, max_episode_steps=20)
+    assert evaluate(Idle(), DummyVecEnv([Counter]), 1).mean == 5
 
 
 class Doors(gym.Env):

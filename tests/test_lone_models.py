@@ -14,10 +14,12 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_arena import CEM, REINFORCE, make_vec_env
 from sb3_arena.zoo import Config, enjoy, evaluate, load_agent, train
 from sb3_arena.zoo.runs import evaluation
-from tests.zoo_helpers import Counter, cli, in_empty_folder  # noqa: F401
+from tests.zoo_helpers import Counter
 
+pytest_plugins = ["tests.zoo_helpers"]
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 PENDULUM = "Pendulum-v1"
+STEPS = {"a2c": 40, "reinforce": 800}
 
 
 def scores_of(cli, command):
@@ -60,7 +62,9 @@ def test_no_file_is_unpickled_without_the_users_word(cli, monkeypatch):
 @pytest.mark.parametrize("algorithm", [A2C, REINFORCE])
 def test_a_model_gets_the_normalisation_that_it_was_trained_with(cli, algorithm):
     env = VecNormalize(make_vec_env(PENDULUM, 4, seed=0), clip_obs=1.5)
-    model = algorithm("MlpPolicy", env, seed=0).learn(40)
+    model = algorithm("MlpPolicy", env, seed=0, **({"n_episodes": 4} if algorithm is REINFORCE else {})).learn(
+        STEPS[algorithm.__name__.lower()]
+    )
     model.save("model")
     env.save("stats.pkl")
     env.training = False
@@ -78,7 +82,8 @@ def test_a_model_gets_the_normalisation_that_it_was_trained_with(cli, algorithm)
 
 @pytest.mark.parametrize("algo", ["a2c", "reinforce"])
 def test_a_model_that_left_its_run_plays_as_it_did_there(cli, algo):
-    config = Config(algo, PENDULUM, {"n_timesteps": 40, "n_envs": 4, "normalize": True})
+    config = Config(algo, PENDULUM, {"n_timesteps": STEPS[algo], "n_envs": 4, "normalize": True})
+    config = config.overlay({"n_episodes": 4} if algo == "reinforce" else {})
     run = train(config, seed=0, eval_freq=-1, verbose=0).folder
     shutil.copy(run / f"{PENDULUM}.zip", "copy.zip")
     expected = pytest.approx(scores_of(cli, run), rel=1e-4)

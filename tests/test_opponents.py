@@ -19,10 +19,10 @@ from sb3_arena.zoo import Config, Evaluation, evaluate, load_agent, train
 from sb3_arena.zoo.runs.monitor_file import read_monitor_file
 from sb3_arena.zoo.runs.opponents import judge
 from tests.toy_games import Raid
-from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
 
+pytest_plugins = ["tests.zoo_helpers"]
 RAID = "pettingzoo:tests.toy_games"
-SHARED = {"n_timesteps": 120, "n_envs": 2, "vec_env_wrapper": "sb3_arena.envs.AgentsAsSlots"}
+SHARED = {"n_timesteps": 120, "n_envs": 2}
 COLUMNS = ["team/red", "team/blue", "agent/red_0", "agent/red_1", "agent/blue_0"]
 
 
@@ -133,8 +133,8 @@ def test_one_sides_gain_does_not_hide_anothers_failure():
 @pytest.mark.parametrize("algo", ["a2c", "reinforce"])
 def test_a_run_tells_every_score_and_judges_by_the_weakest_side(cli, algo):
     out = cli(
-        f"train --algo {algo} --env {RAID} -n 1500 --verbose 2 --log-interval 1 --eval-episodes 4 --eval-freq 750 --seed 0 "
-        "-params n_envs:2 vec_env_wrapper:sb3_arena.envs.AgentsAsSlots"
+        f"train --algo {algo} --env {RAID} -n 1500 --verbose 2 --log-interval 1 --eval-episodes 4 --eval-freq 750 "
+        "--seed 0 -params n_envs:2"
     ).out
     assert all(text in out for text in ("| team/", "| agent/", "|    red_1", "|    team/blue", "As blue: "))
     with load_agent(run := next(Path("logs").glob("*/*"))) as agent:

@@ -247,7 +247,7 @@ def test_enjoy_stops_after_an_episode_of_one_step(cli):
 
 
 def test_episodes_that_never_end_are_evaluated_once(cli, monkeypatch):
-    monkeypatch.setattr("sb3_arena.zoo.runs.experiment.evaluate", partial(evaluate, max_episode_steps=50))
+    monkeypatch.setattr("sb3_arena.zoo.runs.agent_base.evaluate", partial(evaluate, max_episode_steps=50))
     assert (
         "Score: 50.00 over 1 episode (1 cut"
         in cli("train --algo reinforce --env Counter-v0 --env-kwargs length:0 -n 5").out

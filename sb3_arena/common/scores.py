@@ -34,8 +34,9 @@ class MatchScores:
     @classmethod
     def of(cls, venv: VecEnv) -> "MatchScores | None":
         """None unless the env says that it has several agents."""
-        if venv.has_attr("roster") and isinstance(roster := venv.get_attr("roster", 0)[0], Roster):
-            return cls(roster, venv.num_envs) if len(roster) > 1 else None
+        for name in "game_roster", "roster":  # One side of a game, as in self-play, reports the whole game's scores.
+            if venv.has_attr(name) and isinstance(roster := venv.get_attr(name, 0)[0], Roster):
+                return cls(roster, venv.num_envs) if len(roster) > 1 else None
         with suppress(ValueError):  # An env may use the name `n_agents` and not keep our contract.
             if venv.has_attr("n_agents") and len(roster := roster_of(venv)) > 1:
                 return cls(roster, venv.num_envs)

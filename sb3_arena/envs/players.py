@@ -225,6 +225,8 @@ def fits(model: Any, observation_space: spaces.Space, action_space: spaces.Space
             return space
         return sorted(space.shape) if len(space.shape) == 3 and space.dtype == np.uint8 else list(space.shape)
 
+    if not hasattr(model, "observation_space"):  # Any object with SB3's `predict` can play.
+        return True
     own = form(model.observation_space), form(model.action_space)
     return own == (form(flat_space(observation_space)), form(action_space))
 

@@ -31,7 +31,8 @@ def write_agent(path: Path, model: Any, state: dict[str, Any], with_replay: bool
     check_weights(model)
     saved, saved_state = io.BytesIO(), io.BytesIO()
     # Workers belong to the run's config. Whoever loads the model elsewhere gets the class's default.
-    model.save(saved, exclude=["n_workers", *(() if with_replay else getattr(model, "replay_names", ()))])
+    only_for_training = ["opponent_pool", *getattr(model, "replay_names", ())]
+    model.save(saved, exclude=["n_workers", *(() if with_replay else only_for_training)])
     write_archive(saved_state, _STATE, state)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive, zipfile.ZipFile(saved) as members:
         for name in members.namelist():

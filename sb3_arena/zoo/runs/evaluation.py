@@ -161,6 +161,8 @@ def _needs_seats(model: BaseAlgorithm, env: VecEnv) -> bool:
 
 def check_playable(model: BaseAlgorithm, env: VecEnv, name: str) -> None:
     """Refuse an env, which goes by that name, for which the model has the wrong spaces."""
+    if not hasattr(model, "observation_space"):
+        return
     if _needs_seats(model, env):
         as_player(model, roster_of(env), np.random.default_rng())
     elif not fits(model, env.observation_space, model.action_space) or not _has_actions(env, model.action_space):

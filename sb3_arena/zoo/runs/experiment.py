@@ -220,7 +220,7 @@ class Experiment(Agent):
         return 1 if is_unity(self.config.env_id) else self.config.n_envs
 
     def only_team(self) -> str | None:
-        return (getattr(self.config, "self_play", None) or {}).get("team")
+        return (self.config.self_play or {}).get("team")
 
     def outer_statistics(self) -> WrapperStatistics | None:
         wrappers = [make.keywords for make in self.config.vec_env_wrappers if issubclass(make.func, VecNormalize)]

@@ -12,11 +12,14 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.errors import explained
+from sb3_arena.common.monitor import monitored
 from sb3_arena.common.multi_agent import roster_of
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.envs.agent_slots import AgentsAsSlots
-from sb3_arena.envs.make import make_vec_env, resolve_env
+from sb3_arena.envs.foreign import as_vec_env
+from sb3_arena.envs.make import make_vec_env
 from sb3_arena.envs.players import fits, outer_statistics
+from sb3_arena.envs.self_play.one_side import OneSide
 from sb3_arena.zoo.configs.algorithms import ALGORITHMS, OWN_ALGORITHMS, algorithm_class
 from sb3_arena.zoo.runs.agent_base import Agent, check_device
 from sb3_arena.zoo.runs.agent_file import read_kind, read_state
@@ -48,7 +51,8 @@ class LoneAgent(Agent):
         if env_kwargs and not isinstance(env, str):
             raise ValueError("env_kwargs go with the id of an env. Give one with --env.")
         self.model, self.has_env, self._statistics = model, env is not None, statistics
-        self._env, self._env_kwargs = env if isinstance(env, str) else resolve_env(env, 1), dict(env_kwargs or {})
+        self._env: Any = env if env is None or isinstance(env, str) else _as_played(env)
+        self._env_kwargs = dict(env_kwargs or {})
 
     @property
     def env_id(self) -> str | None:
@@ -81,6 +85,12 @@ class LoneAgent(Agent):
     def _make_evaluation_env(self, n_envs: int) -> VecEnv:
         with explained(f"Cannot make {self._env}", gym.error.Error):
             return make_vec_env(self._env, n_envs, self.seed, self._env_kwargs)
+
+
+def _as_played(env: Any) -> VecEnv:
+    """A monitored VecEnv. Self-play is left off, since an evaluation chooses the opponents itself."""
+    venv = as_vec_env(env)
+    return monitored(venv.unwrapped.matches if isinstance(venv.unwrapped, OneSide) else venv)
 
 
 def algorithm_of(path: Path, algo: str | None) -> str:
