@@ -14,6 +14,7 @@ from sb3_arena.zoo.configs.env_ids import ADAPTERS, folder_name, full_id, is_uni
 from sb3_arena.zoo.runs.agent_base import Agent
 from sb3_arena.zoo.runs.experiment import Experiment
 from sb3_arena.zoo.runs.lone_agent import LoneAgent, algorithm_of, open_lone_file
+from sb3_arena.zoo.runs.migration import with_env_of_format_2
 from sb3_arena.zoo.runs.opponents import SELF
 from sb3_arena.zoo.runs.run_folder import RunFolder
 
@@ -34,15 +35,15 @@ def read_config(run: RunFolder, env_id: str | None = None, env_kwargs: Mapping[s
     kept = arguments.get("env_kwargs") or {}  # rl_zoo3 keeps those of the command line here
     if moved:
         kept = load_config(arguments["algo"], env_id).values.get("env_kwargs") or {}
-    if env_id.startswith("pettingzoo:") and arguments.get("format_version", 0) <= 2:
-        kept = {"flatten_images": True, **kept}  # Models of these formats saw every observation as a row.
-    return load_config(
+    config = load_config(
         arguments["algo"],
         env_id,
         run.settings / "config.yml",
         {"env_kwargs": None} if moved else None,
         {**kept, **(env_kwargs or {})},
     )
+    is_old = arguments.get("format_version", 0) <= 2 and not (moved and is_unity(env_id))
+    return with_env_of_format_2(config) if is_old else config
 
 
 def load_agent(
