@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch as th
 from mlagents_envs.base_env import ActionTuple
-from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.harness import seeds, table
+from sb3_arena.common.solved import StopWhenSolved
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.zoo import Experiment, load_config
 from tests.unity_player import build
@@ -59,8 +59,8 @@ def step_times(n_agents: int) -> dict[str, np.ndarray]:
         stock = opened(open_stock_env(current))
         loops = {
             "bare": bare_loop(stock),
-            "slots": wrapped_loop(UnityVecEnv(stock)),
-            "matches": wrapped_loop(UnityVecEnv(stock, agents_per_match=2)),
+            "agents": wrapped_loop(UnityVecEnv(stock, census_steps=0)),
+            "matches": wrapped_loop(UnityVecEnv(stock, agents_per_match=2, census_steps=0)),
             "path": wrapped_loop(opened(UnityVecEnv(current, agents_per_match=2))),
             "API-4": wrapped_loop(opened(UnityVecEnv(old, agents_per_match=2))),
         }
@@ -91,15 +91,15 @@ def overhead() -> str:
     added = {
         (n_agents, mode): np.median(rounds[f"{mode}, outside"] - rounds["bare, outside"])
         for n_agents, rounds in times.items()
-        for mode in ("slots", "matches")
+        for mode in ("agents", "matches")
     }
     shares = {(n_agents, mode): cost / np.median(times[n_agents]["bare"]) for (n_agents, mode), cost in added.items()}
     wholes = {(n, mode): np.median(times[n][mode] / times[n]["bare"]) - 1 for n, mode in added}
     wrapper_rows, path_rows = [], []
     for n, rounds in times.items():
         bare = f"{np.median(rounds['bare']):,.0f}"
-        costs = [f"{added[n, mode]:,.0f} ({shares[n, mode]:.1%})" for mode in ("slots", "matches")]
-        whole = [f"{wholes[n, mode]:+.1%}" for mode in ("slots", "matches")]
+        costs = [f"{added[n, mode]:,.0f} ({shares[n, mode]:.1%})" for mode in ("agents", "matches")]
+        whole = [f"{wholes[n, mode]:+.1%}" for mode in ("agents", "matches")]
         wrapper_rows.append([n, bare, *costs, " / ".join(whole), f"{added[n, 'matches'] / n:.2f}"])
         speeds = [
             f"{np.median(rounds[name]):,.0f} ({np.median(rounds['bare'] / rounds[name]):.1f}x)"
@@ -107,13 +107,13 @@ def overhead() -> str:
         ]
         path_rows.append([n, bare, *speeds])
     worst = max(share for (n_agents, _), share in [*shares.items(), *wholes.items()] if n_agents in (2, 200))
-    growth = max(added[2000, mode] / added[200, mode] for mode in ("slots", "matches"))
+    growth = max(added[2000, mode] / added[200, mode] for mode in ("agents", "matches"))
     header = [
         "Agents",
         "Bare",
-        "Added, agent slots",
+        "Added, single agents",
         "Added, matches",
-        "Whole loop, slots / matches",
+        "Whole loop, single agents / matches",
         "Added per agent",
     ]
     return f"""## Unity: the wrapper's cost
@@ -137,27 +137,11 @@ Given a path, `UnityVecEnv` uses its own client. With matches, and its speed aga
 """
 
 
-class UntilSolved(BaseCallback):
-    """Udacity's rule: the mean score of the last 100 training episodes reaches 0.5."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.scores: list[float] = []
-        self.is_solved = False
-
-    def _on_step(self) -> bool:
-        for info in self.locals["infos"]:
-            if "episode" in info and not self.is_solved:
-                self.scores.append(info["episode"]["r"])
-                self.is_solved = len(self.scores) >= 100 and np.mean(self.scores[-100:]) >= 0.5
-        return not self.is_solved
-
-
 def learn_tennis(protocol: str, seed: int) -> list[object]:
     th.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         path = build(folder, "Tennis", game="tennis", size=1, protocol=protocol, shuffle=True, new_ids=True)
-        progress, start = UntilSolved(), time.perf_counter()
+        progress, start = StopWhenSolved(0.5, verbose=0), time.perf_counter()
         with Experiment(load_config("maddpg", f"unity:{path}"), seed) as through_unity:
             model = through_unity.learn(progress)
             seconds = time.perf_counter() - start
@@ -165,7 +149,7 @@ def learn_tennis(protocol: str, seed: int) -> list[object]:
         with Experiment(load_config("maddpg", SIMULATOR), seed) as in_simulator:
             in_simulator.load(Path(folder, "model.zip"))
             score = in_simulator.evaluate(50).mean
-    episodes = len(progress.scores) if progress.is_solved else "not solved"
+    episodes = progress.solved_at or "not solved"
     return [protocol, seed, episodes, f"{model.num_timesteps:,}", f"{seconds:.0f}", f"{score:.2f}"]
 
 

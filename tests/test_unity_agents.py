@@ -9,6 +9,7 @@ from mlagents_envs.base_env import ActionSpec, BaseEnv, BehaviorSpec, DecisionSt
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_arena import CEM, MADDPG
+from sb3_arena.common.multi_agent import next_turn
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.envs.unity import UnityError
 from sb3_arena.envs.unity.migration import upgrade_env_kwargs
@@ -431,3 +432,61 @@ def test_a_run_of_an_earlier_format_keeps_its_spaces_and_its_score():
     assert {key: part[0] for key, part in env.reset().items()} in env.observation_space
     (info,) = env.step(np.array([[[0, 0, 1], [0, 1, 0]]]))[3]
     assert (script.sent, info["match_score"]) == ([{0: [2]}, {1: [1]}], 3)
+
+
+class Brawls(Script):
+    """Three arenas of two teams, whose agents die, come back with new ids and decide at random times.
+
+    An agent sees 10 * its arena + its team, earns 1 for each decision, and must answer with what it saw.
+    """
+
+    def __init__(self, seed):
+        super().__init__()
+        self.rng, self.next_id = np.random.default_rng(seed), itertools.count()
+        self.ids = {(arena, seat): next(self.next_id) for seat in range(4) for arena in range(3)}
+        self.unpaid, self.n_paid, self.n_matches = set(), 0, 0
+
+    def record(self, how, arena, seat):
+        is_paid, team = (arena, seat) in self.unpaid, seat // 2
+        self.n_paid += is_paid
+        self.unpaid.discard((arena, seat))
+        return how(self.ids[arena, seat], 10 * arena + team + 1, is_paid, f"A?team={team}", 1 + 2 * arena + team)
+
+    def reset(self):
+        self.messages = itertools.chain([[self.record(decide, *key) for key in self.ids]], iter(self.tick, None))
+        self.unpaid = set(self.ids)
+        self.step()
+
+    def tick(self):
+        records = []
+        for arena in range(3):
+            living = [key for key in self.ids if key[0] == arena]
+            if self.rng.random() < 0.2 or len(living) == 1:
+                self.n_matches += bool(self.unpaid.intersection(living))
+                records += [self.record(end, *key) for key in living]
+                self.ids = {(arena, seat): next(self.next_id) for seat in range(4)} | self.ids
+            elif self.rng.random() < 0.3 and self.unpaid.issuperset(living):
+                victim = living[self.rng.integers(len(living))]
+                records.append(self.record(end, *victim))
+                del self.ids[victim]
+        asking = [key for key in self.ids if self.rng.random() < 0.6]
+        records += [self.record(decide, *key) for key in asking]
+        self.unpaid.update(asking)
+        self.rng.shuffle(records)
+        return records
+
+    def set_actions(self, team, action):
+        np.testing.assert_array_equal(action.continuous, self.get_steps(team)[0].obs[0])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_brawls_keep_each_agent_in_its_team_and_lose_no_reward(seed):
+    scene = Brawls(seed)
+    env = scripted(scene, agents_per_match="auto")
+    observations, total, n_matches = env.reset(), 0, 0
+    for _ in range(150):
+        observations, rewards, dones, infos = env.step(observations)
+        acting = next_turn(env, env.roster, infos, dones).acting
+        assert observations[..., 0].tolist() == (acting * np.add.outer([0, 10, 20], [1, 1, 2, 2])).tolist()
+        total, n_matches = total + rewards.sum(), n_matches + dones.sum()
+    assert (total, n_matches) == (scene.n_paid, scene.n_matches)

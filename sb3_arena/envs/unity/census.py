@@ -81,7 +81,7 @@ class Census:
 
     def agents(self, names: Sequence[str]) -> list[Agent]:
         """The agents of these behaviours: for each kind, those that were there when it had the most."""
-        lasting = self._lasting_ids()
+        lasting, aliases = self._lasting_ids(), self._aliases(names)
         present: dict[Kind, dict[int, Agent]] = defaultdict(dict)
         most: dict[Kind, list[Agent]] = defaultdict(list)
         for decisions, endings in self._reports:
@@ -91,9 +91,21 @@ class Census:
             for name in decisions.keys() & names:
                 agents = present[kind_in(self._scene, name)]
                 for agent_id, group in zip(decisions[name].ids, decisions[name].groups, strict=True):
-                    agents.setdefault(agent_id, Agent(name, int(group), agent_id))
+                    agents.setdefault(agent_id, Agent(aliases[name], int(group), agent_id))
             most.update((kind, list(now.values())) for kind, now in present.items() if len(now) > len(most[kind]))
         return sorted(agent for agents in most.values() for agent in agents)
+
+    def _aliases(self, names: Sequence[str]) -> dict[str, str]:
+        """Behaviours of one kind between which agents move count as one, the first by name."""
+        ids: dict[str, set[int]] = {name: set() for name in names}
+        for decisions, _ in self._reports:
+            for name in decisions.keys() & names:
+                ids[name].update(decisions[name].ids)
+        kinds = {name: kind_in(self._scene, name) for name in names}
+        return {
+            name: min([name, *(other for other in names if kinds[other] == kinds[name] and ids[other] & ids[name])])
+            for name in names
+        }
 
     def _lasting_ids(self) -> set[int]:
         """Those that played on after an ending. They need their seats between episodes too."""

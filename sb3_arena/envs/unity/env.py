@@ -275,8 +275,8 @@ class UnityVecEnv(VecEnv):
                 dones[finish.match], self.reset_infos[finish.match] = True, infos[finish.match]
                 infos[finish.match] = self._last_info(finish, last, endings)
         if self._is_match:
-            for info, own_rewards in zip(infos, agent_rewards, strict=False):
-                info["agent_rewards"] = own_rewards
+            for index, info in enumerate(infos):
+                info["agent_rewards"] = agent_rewards[index]
             rewards = agent_rewards.dot(self._ones)  # Cheaper than sum().
             if self._doubts_pairing and not matches.is_regular:
                 self._check_pairing()

@@ -9,7 +9,7 @@ from typing import Any
 
 from sb3_arena.common.checks import check_count, check_flag, check_number
 from sb3_arena.common.seeding import derive_seed
-from sb3_arena.envs.unity.census import Census, Kind, is_named, kind_in
+from sb3_arena.envs.unity.census import Agent, Census, Kind, is_named, kind_in
 from sb3_arena.envs.unity.lineup import NOBODY, Lineup, MatchSize, line_up, line_up_as_listed
 from sb3_arena.envs.unity.process import find_executable
 from sb3_arena.envs.unity.scene import Scene, base_name
@@ -157,11 +157,9 @@ class Casting:
         if self._matches is not None:
             lineup = line_up_as_listed(agents, self._matches)
         else:
-            size = self._match_size or (1 if len({scene.behaviors[name] for name in names}) == 1 else "auto")
-            size = 2 if size == "auto" and project_of(scene.behaviors) == "Tennis" else size
             limits = {name: self._limit_of(name) for name in names}
             try:
-                lineup = line_up(agents, size, limits)
+                lineup = line_up(agents, self._size_in(scene, agents), limits)
             except ValueError:
                 if self._plan is None:
                     raise
@@ -172,6 +170,14 @@ class Casting:
             empty_seats = [agent._replace(group=0, id=NOBODY) for agent in plan.lineup.agents]
             lineup = Lineup(empty_seats, plan.lineup.match_size)
         return lineup, plan.kinds
+
+    def _size_in(self, scene: Scene, agents: Sequence[Agent]) -> MatchSize:
+        kinds = {kind_in(scene, agent.behavior_name) for agent in agents}
+        if self._match_size is None:
+            return 1 if len({kind.behavior for kind in kinds}) == 1 else "auto"
+        if self._match_size == "auto" and len(kinds) == 1 and not any(agent.group for agent in agents):
+            return 2 if project_of(scene.behaviors) == "Tennis" else 1
+        return self._match_size
 
     def _limit_of(self, name: str) -> int:
         return next((self._limits[key] for key in (name, base_name(name), "") if key in self._limits), 0)

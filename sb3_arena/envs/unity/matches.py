@@ -46,14 +46,14 @@ class Matches:
 
     def advance(self, endings: Mapping[int, Ending], acting: np.ndarray | None) -> list[Finish]:
         """Take in a step, and return the matches that it has ended."""
+        if self.is_regular and acting is None and not endings:
+            return []
         size = self._size
-        touched = sorted({seat // size for seat in endings}) if endings else []
+        touched = sorted({seat // size for seat in endings})
+        end_whole = self.is_regular and acting is None and len(endings) == size * len(touched)
+        if end_whole and not any(ending.interrupted for ending in endings.values()):
+            return [Finish(match, None) for match in touched]
         finishes = []
-        if self.is_regular and acting is None and len(endings) == size * len(touched):
-            for match in touched:
-                interrupted = [endings[seat].interrupted for seat in range(match * size, (match + 1) * size)]
-                finishes.append(Finish(match, np.array(interrupted) if any(interrupted) else None))
-            return finishes
         interrupted_seats = np.zeros_like(self._playing)
         for seat, ending in endings.items():
             self._playing.flat[seat], self._has_ended.flat[seat] = False, True

@@ -51,14 +51,14 @@ class Seating:
         for seat, (agent, kind) in enumerate(zip(self.agents, self.kinds, strict=True)):
             if agent.id != NOBODY:
                 self._seat_by_id[kind][agent.id] = seat
-        #: For each behaviour that has reported: its agents' seats by id, or None if it does not play.
+        # For each behaviour that has reported: its agents' seats by id, or None if it does not play.
         self._seats: dict[str, dict[int, int] | None] = {}
-        #: The seats whose agents are in no episode: they have yet to ask for its first decision.
-        self.free = set(range(len(self.agents)))
-        #: By seat: the episodes that have ended in this step.
-        self.endings: dict[int, Ending] = {}
-        #: The seats whose agents ask for the first decision of an episode.
-        self.starters: list[int] = []
+        # The seats whose agents are in no episode: they have yet to ask for its first decision.
+        self._free = set(range(len(self.agents)))
+        # By seat: the episodes that have ended in this step.
+        self._endings: dict[int, Ending] = {}
+        # The seats whose agents ask for the first decision of an episode.
+        self._starters: set[int] = set()
         #: For each seat, whether its agent asks for a decision. None if all do.
         self.acting: np.ndarray | None = None
         self._ids: dict[str, list[int]] = {}
@@ -68,7 +68,7 @@ class Seating:
 
     def forget_episodes(self) -> None:
         """The scene has been reset."""
-        self.free, self.endings = set(range(len(self.agents))), {}
+        self._free, self._endings = set(range(len(self.agents))), {}
 
     def read(self, report: Report) -> bool:
         """Take in a report. Returns whether it completes a step: whether a seated agent asks for a decision."""
@@ -78,13 +78,12 @@ class Seating:
                 self._seats[name] = self._seat_by_id[kind_in(self.scene, name)] if plays else None
         for name, batch in report.endings.items():
             seats = self._seats[name] or {}
-            for row, agent_id in enumerate(batch.ids):
-                seat = seats.get(agent_id)
+            for row, seat in enumerate(map(seats.get, batch.ids)):
                 # Any other ending is that of an episode with no decision in it, which no transition can hold.
-                if seat is not None and seat not in self.free:
+                if seat is not None and seat not in self._free:
                     readings = [sensor[row] for sensor in batch.observations]
-                    self.endings[seat] = Ending(batch.rewards[row], bool(batch.interrupted[row]), readings)
-                    self.free.add(seat)
+                    self._endings[seat] = Ending(batch.rewards[row], bool(batch.interrupted[row]), readings)
+                    self._free.add(seat)
         batches = {name: batch for name, batch in report.decisions.items() if self._seats[name] is not None}
         if not batches:
             return False
@@ -93,9 +92,12 @@ class Seating:
         if ids != self._ids or self._unseated:
             self._place()
             self._ids = ids
-        self.starters = [seat for seat in self.free if self.acting is None or self.acting[seat]]
-        self.free.difference_update(self.starters)
-        return self.acting is None or bool(self.acting.any())
+        if self.acting is None:
+            self._starters, self._free = self._free, set()
+            return True
+        self._starters = {seat for seat in self._free if self.acting[seat]}
+        self._free -= self._starters
+        return bool(self.acting.any())
 
     def _place(self) -> None:
         """Work out the seat of each row of the decisions, and the row of each seat."""
@@ -111,10 +113,13 @@ class Seating:
         if n_acting < sum(len(own) - own.count(_NONE) for own in seats.values()):
             raise UnityError("An agent asked for two decisions at once. Give each agent one Decision Requester.")
         self.acting = None if n_acting == len(self.agents) else self._rows != _NONE
+        self._names_of = {
+            behavior: [name for name in seats if self.scene.behaviors[name] == behavior] for behavior in self._seats_of
+        }
         self._rows_by_behavior = dict.fromkeys(self._seats_of, self._rows)
         if len(self._seats_of) > 1 or self._unseated:
             for behavior, own in self._seats_of.items():
-                self._rows_by_behavior[behavior] = self._rows_of(seats[name] for name in self._names_of(behavior))[own]
+                self._rows_by_behavior[behavior] = self._rows_of(seats[name] for name in self._names_of[behavior])[own]
 
     def _look_up(self) -> dict[str, list[int]]:
         seats: dict[str, list[int]] = {}
@@ -138,7 +143,7 @@ class Seating:
             for row, seat in enumerate(own)
             if seat == _NONE
         )
-        vacant = self.free.difference(*seats.values())
+        vacant = self._free.difference(*seats.values())
         # Unity counts ids upwards, so new ones take over in the order of the old. Matches in play come last.
         queues: dict[str | Kind, deque[int]] = defaultdict(deque)
         for seat in sorted(vacant, key=lambda seat: (self._is_in_play(seat), *self._age(seat))):
@@ -182,7 +187,7 @@ class Seating:
         return [other for other in self._match_of(seat) if self.kinds[other].team == self.kinds[seat].team]
 
     def _is_in_play(self, seat: int) -> bool:
-        return not self.free.issuperset(self._match_of(seat))
+        return not self._free.issuperset(self._match_of(seat))
 
     def _age(self, seat: int) -> tuple[int, ...]:
         agent = self.agents[seat]
@@ -197,9 +202,6 @@ class Seating:
                 stacklevel=1,
             )
 
-    def _names_of(self, behavior: Behavior) -> list[str]:
-        return [name for name in self._batches if self.scene.behaviors[name] == behavior]
-
     def _by_seat(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
         """Some batches' values -> a new array with a row for each seat, of zeros where nobody asks."""
         if self.acting is not None:
@@ -209,7 +211,7 @@ class Seating:
     def readings(self, behavior: Behavior) -> list[np.ndarray]:
         """What the agents with these sensors observe: a new array for each sensor."""
         rows = self._rows_by_behavior[behavior]
-        if batches := [self._batches[name].observations for name in self._names_of(behavior)]:
+        if batches := [self._batches[name].observations for name in self._names_of[behavior]]:
             return [self._by_seat(sensor, rows) for sensor in zip(*batches, strict=True)]
         return [np.zeros((len(rows), *shape), np.float32) for shape in behavior.sensor_shapes]
 
@@ -218,7 +220,7 @@ class Seating:
         rows, n_options = self._rows_by_behavior[behavior], sum(behavior.branches)
         masks = [
             np.zeros((len(batch.ids), n_options), bool) if batch.forbidden is None else batch.forbidden
-            for batch in map(self._batches.__getitem__, self._names_of(behavior))
+            for batch in map(self._batches.__getitem__, self._names_of[behavior])
         ]
         return self._by_seat(masks, rows) if masks else np.zeros((len(rows), n_options), bool)
 
@@ -227,9 +229,9 @@ class Seating:
 
         As Unity's trainer does, it drops what an agent earns before an episode's first decision. No action caused that.
         """
-        endings, self.endings = self.endings, {}
+        endings, self._endings = self._endings, {}
         rewards = self._by_seat([batch.rewards for batch in self._batches.values()], self._rows)
-        for seat in self.starters:
+        for seat in self._starters:
             rewards[seat] = 0
         for seat, ending in endings.items():
             rewards[seat] = ending.reward
