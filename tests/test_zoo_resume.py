@@ -185,7 +185,7 @@ def test_what_cannot_be_resumed_says_why(cli):
     assert "2,000 steps already" in cli(f"train --resume {RUN} -n 100", 1).err
     assert f"Did you mean '{RUN}'" in cli(f"train --resume {RUN}1", 1).err
     arguments = RUN / "CartPole-v1/args.yml"
-    arguments.write_text(arguments.read_text().replace("format_version: 2", "format_version: 99"))
+    arguments.write_text(arguments.read_text().replace("format_version: 3", "format_version: 99"))
     assert "Upgrade sb3_arena" in cli(f"evaluate {RUN} --load-best", 1).err
 
 

@@ -1,6 +1,8 @@
 """What the tests of the commands share. PYTEST_DONT_REWRITE"""
 
+import os
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_arena.cli import main
+from sb3_arena.common.signals import stop_was_requested
 
 
 @pytest.fixture
@@ -68,6 +71,39 @@ class Idle:
 
 gym.register("Counter-v0", Counter, disable_env_checker=True)
 gym.register("Bits-v0", "stable_baselines3.common.envs:BitFlippingEnv", kwargs={"n_bits": 2}, disable_env_checker=True)
+
+
+class FailsOnSeed(BaseCallback):
+    """Raises an error, or with `dies` ends its process, in the run that has this seed."""
+
+    def __init__(self, seed: int, dies: bool = False):
+        super().__init__()
+        self.seed, self.dies = seed, dies
+
+    def _on_step(self):
+        if self.model.seed == self.seed and self.n_calls == 20:
+            if self.dies:
+                os._exit(9)
+            raise OSError("The robot is unplugged.")
+        return True
+
+
+class CtrlC(BaseCallback):
+    """Once seed 0 passes `step`, presses Ctrl-C for its parent and itself. All seeds wait there until stopped."""
+
+    def __init__(self, step: int):
+        super().__init__()
+        self.step = step
+
+    def _on_step(self):
+        if self.num_timesteps >= self.step and not os.path.exists("no more"):
+            if self.model.seed == 0:
+                os.kill(os.getppid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
+            while not stop_was_requested():
+                time.sleep(0.01)
+            time.sleep(0.8)  # A request that reaches a worker twice is still one request.
+        return True
 
 
 class SignalAt(BaseCallback):

@@ -3,10 +3,11 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 #: Signals that come closer together than this are one request: `timeout` signals the process and then its group.
 SECONDS_BETWEEN_REQUESTS = 0.5
@@ -35,6 +36,8 @@ def stop_signals_handled_by(handler: Callable[[int, object], None]) -> Iterator[
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
+    if hasattr(signal, "SIGBREAK"):  # Ctrl-Break, on Windows.
+        numbers.append(signal.SIGBREAK)
     earlier = {number: signal.signal(number, handle) for number in numbers if _in_main_thread()}
     try:
         yield
@@ -43,6 +46,33 @@ def stop_signals_handled_by(handler: Callable[[int, object], None]) -> Iterator[
             signal.signal(number, previous)
         if earlier:
             _requests.clear()
+
+
+class StopRequest:
+    """A handler that notes the first signal, and raises `KeyboardInterrupt` once the user insists with another.
+
+    :param insistent: the signals that can insist.
+    """
+
+    def __init__(self, insistent: Sequence[int] = (signal.SIGINT, signal.SIGTERM)) -> None:
+        self.insistent = insistent
+        self.signal: int | None = None
+        self._time = 0.0
+
+    def __call__(self, number: int, _frame: object) -> None:
+        if self.signal is None:
+            self.signal, self._time = number, time.monotonic()
+        elif number in self.insistent and time.monotonic() - self._time > SECONDS_BETWEEN_REQUESTS:
+            self.signal = number
+            raise KeyboardInterrupt
+
+    def as_exception(self, message: str) -> BaseException:
+        """What the signal would have done to the program, had it not been put off. It shows the message."""
+        if self.signal is None or self.signal == signal.SIGINT:
+            return KeyboardInterrupt(message)
+        with suppress(OSError):  # After SIGHUP there may be no terminal.
+            print(message, end="\n" * bool(message), file=sys.stderr)
+        return SystemExit(128 + self.signal)
 
 
 @contextmanager

@@ -12,7 +12,32 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Options:
-    """Frequencies are in timesteps, whatever the number of envs. None means automatic, and 0 or less never."""
+    """The flags of ``train``. Frequencies are in timesteps, whatever the number of envs, and 0 or less is never.
+
+    :param seed: decides the run. -1 draws one, which is recorded.
+    :param log_folder: the run's folder is made in its subfolder for the algorithm.
+    :param trained_agent: a model file or a run to start from.
+    :param gym_packages: modules to import, which register envs.
+    :param vec_env: "dummy" steps the parallel envs in this process, and "subproc" each in one of its own.
+    :param device: for torch.
+    :param num_threads: for torch, and the cores for CEM's workers. -1 is all.
+    :param eval_freq: None is 20 evaluations in a run, or fewer if they are dear.
+    :param eval_episodes: None is as many as the noise needs.
+    :param n_eval_envs: parallel envs for evaluation. None is as many as pay off.
+    :param eval_env_kwargs: laid over the config's ``env_kwargs`` for evaluation.
+    :param target_score: stop at the first evaluation whose mean reaches it.
+    :param until_solved: stop once the last 100 training episodes average this. True is the env's own threshold.
+    :param save_freq: how often to keep a numbered model.
+    :param checkpoint_seconds: the time between checkpoints.
+    :param save_replay_buffer: also write ``replay_buffer.pkl`` at the end.
+    :param tensorboard_log: a folder for TensorBoard's logs.
+    :param log_interval: as the algorithm's ``learn`` counts it. -1 is its default, and -2 never.
+    :param verbose: 0 prints nothing, 1 progress and the result, and 2 SB3's tables of metrics.
+    :param progress: show progress at any ``verbose``.
+    :param track: log to Weights & Biases.
+    :param wandb_project_name: the project there.
+    :param wandb_entity: the user or team there. None is the account's default.
+    """
 
     seed: int = -1
     log_folder: str = "logs"
@@ -26,6 +51,7 @@ class Options:
     n_eval_envs: int | None = None
     eval_env_kwargs: dict[str, Any] | None = None
     target_score: float | None = None
+    until_solved: bool | float = False
     save_freq: int = -1
     checkpoint_seconds: float = 30.0
     save_replay_buffer: bool = False
@@ -48,6 +74,8 @@ class Options:
             check_count("--eval-episodes", self.eval_episodes, most=MAX_EPISODES)
         if self.n_eval_envs is not None:
             check_count("n_eval_envs", self.n_eval_envs)
+        if not isinstance(self.until_solved, bool):
+            check_number("--until-solved", self.until_solved)
         if self.target_score is not None:
             check_number("--target-score", self.target_score)
             if not self.evaluates:

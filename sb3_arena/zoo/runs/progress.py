@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -26,8 +28,9 @@ class Progress:
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {rate_noinv_fmt}, {remaining} left",
         )
 
-    def update(self, done: int, scores: str) -> None:
+    def update(self, done: int, metrics: dict[str, float], *remarks: str) -> None:
         now, done = time.monotonic(), min(done, self.total)
+        scores = ", ".join([*remarks, *(f"{name} {value:.4g}" for name, value in metrics.items())])
         self.bar.set_postfix_str(scores, refresh=False)
         self.bar.update(done - self.bar.n)
         if self.writes_lines and now - self.last_line >= _SECONDS_BETWEEN_LINES and done > self.initial:
@@ -39,3 +42,27 @@ class Progress:
 
     def close(self) -> None:
         self.bar.close()
+
+
+class Standing(NamedTuple):
+    """How far a run in a worker is."""
+
+    steps_made: int
+    steps_left: int
+    metrics: dict[str, float]
+
+
+Report = Callable[[Standing], None]
+
+
+class Relay:
+    """Takes the place of `Progress` in a worker, whose parent shows that of all its runs."""
+
+    def __init__(self, total: int, done: int, report: Report) -> None:
+        self.total, self.initial, self.report = total, done, report
+
+    def update(self, done: int, metrics: dict[str, float]) -> None:
+        self.report(Standing(done - self.initial, max(self.total - done, 0), metrics))
+
+    def close(self) -> None:
+        pass

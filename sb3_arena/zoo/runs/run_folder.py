@@ -28,17 +28,9 @@ class RunFolder:
 
     @classmethod
     def create(cls, log_folder: str | Path, algo: str, env_id: str) -> "RunFolder":
-        """Claim the next number. ``mkdir`` succeeds for only one of two runs that start at once."""
-        parent, name = Path(log_folder, algo), folder_name(env_id)
-        parent.mkdir(parents=True, exist_ok=True)
-        number = max((_number(path) for path in parent.iterdir() if _env_name(path) == name), default=0)
-        while True:
-            number += 1
-            try:
-                (parent / f"{name}_{number}").mkdir()
-            except FileExistsError:
-                continue
-            return cls(parent / f"{name}_{number}", name)
+        """A new, empty one."""
+        name = folder_name(env_id)
+        return cls(claim_numbered_folder(Path(log_folder, algo), name), name)
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
@@ -106,6 +98,10 @@ class RunFolder:
         """The model of any kind that has trained longest."""
         return latest_of([self.checkpoint, self.final_model, self.best_model, *self.numbered_models().values()])
 
+    def is_finished(self) -> bool:
+        """Whether it has a final model, and has not been resumed beyond that since."""
+        return latest_of([self.final_model, self.checkpoint]) == self.final_model
+
     def started(self) -> float:
         """When the run began, by its own records. The dates of files do not survive copying."""
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -154,6 +150,34 @@ class RunFolder:
             lock.release()
 
 
+def claim_numbered_folder(parent: Path, name: str) -> Path:
+    """Make ``name_<the next number>``. ``mkdir`` succeeds for only one of two runs that start at once."""
+    parent.mkdir(parents=True, exist_ok=True)
+    number = max((_number(path) for path in parent.iterdir() if _env_name(path) == name), default=0)
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            (parent / f"{name}_{number}").mkdir()
+            return parent / f"{name}_{number}"
+
+
+@contextmanager
+def empty_parents_removed(log_folder: str | Path, algo: str) -> Iterator[None]:
+    """After an error, remove the folders that were made only for runs that have been removed again."""
+    new = [path for path in (Path(log_folder, algo), Path(log_folder)) if not path.exists()]
+    try:
+        yield
+    except Exception:
+        for path in new:
+            with suppress(OSError):  # It is not empty.
+                path.rmdir()
+        raise
+
+
+def resume_command(runs: Sequence[RunFolder]) -> str:
+    return shell_command(["sb3-arena", "train", "--resume", *(run.path for run in runs)])
+
+
 def latest_of(models: Sequence[Path]) -> Path | None:
     """The first of these files to have trained longest. A damaged one counts as untrained, and a missing one not."""
     from sb3_arena.zoo.runs.agent_file import read_timesteps  # It needs torch, which plotting does without.
@@ -180,6 +204,11 @@ def runs_under(folder: str | Path) -> list[RunFolder]:
     files = [file for depth in (1, 2, 3) for file in Path(folder).glob("*/" * depth + "args.yml")]
     runs = [RunFolder(file.parent.parent, file.parent.name) for file in files]
     return sorted(runs, key=lambda run: (run.started(), _number(run.path), run.path))
+
+
+def holds_runs(folder: str | Path) -> bool:
+    """Whether it is a folder of runs, as opposed to a run."""
+    return not any(Path(folder).glob("*/args.yml")) and bool(runs_under(folder))
 
 
 def select_runs(

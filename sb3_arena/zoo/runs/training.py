@@ -3,9 +3,7 @@
 import importlib.util
 import pickle
 import secrets
-import shlex
 import shutil
-import signal
 import sys
 import time
 import warnings
@@ -19,13 +17,15 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
-from stable_baselines3.common.utils import get_latest_run_id
 
 from sb3_arena.cem import workers_pay
 from sb3_arena.common.checks import check_choice
-from sb3_arena.common.cores import usable_cores
-from sb3_arena.common.files import atomic_write, set_aside
+from sb3_arena.common.cores import share_of, usable_cores
+from sb3_arena.common.files import FileInUseError, atomic_write, set_aside
+from sb3_arena.common.processes import is_dead_pipe
 from sb3_arena.common.scores import ScoreLogger
+from sb3_arena.common.shell import shell_command
+from sb3_arena.zoo.configs.classes import import_packages
 from sb3_arena.zoo.configs.config import Config, read_section
 from sb3_arena.zoo.configs.env_ids import UNITY_EDITOR
 from sb3_arena.zoo.runs.agent import read_config
@@ -35,7 +35,14 @@ from sb3_arena.zoo.runs.episode_log import open_log
 from sb3_arena.zoo.runs.evaluation import Evaluation
 from sb3_arena.zoo.runs.experiment import Experiment
 from sb3_arena.zoo.runs.options import Options
-from sb3_arena.zoo.runs.run_folder import RunFolder, latest_of
+from sb3_arena.zoo.runs.progress import Report
+from sb3_arena.zoo.runs.run_folder import (
+    RunFolder,
+    claim_numbered_folder,
+    empty_parents_removed,
+    latest_of,
+    resume_command,
+)
 from sb3_arena.zoo.runs.supervisor import Supervisor
 
 #: A generation seldom has enough episodes to keep more busy.
@@ -50,11 +57,17 @@ class Result:
     :param folder: its run folder.
     :param model: the trained model.
     :param evaluation: its score. None in the Unity Editor, and for a silent run with evaluations turned off.
+    :param steps: the timesteps that this call trained for.
+    :param seconds: how long they took, with the evaluations among them.
+    :param solved_at: with ``until_solved``, the episode at which it solved the env, if it did.
     """
 
     folder: Path
     model: BaseAlgorithm
     evaluation: Evaluation | None
+    steps: int
+    seconds: float
+    solved_at: int | None
 
 
 def train(config: Config, **flags: Any) -> Result:
@@ -63,26 +76,12 @@ def train(config: Config, **flags: Any) -> Result:
     Ctrl-C leaves a checkpoint and then raises ``KeyboardInterrupt``. SIGTERM and SIGHUP do so with ``SystemExit``.
 
     :param config: what to train.
-    :param flags: those of the command, such as ``seed=0`` or ``log_folder="logs"``.
+    :param flags: those of the command, such as ``seed=0`` or ``log_folder="logs"``: see ``Options``.
     """
-    options = _options(flags)
-    if options.seed < 0:
-        options = replace(options, seed=secrets.randbelow(2**31))
-    if config.env_id == UNITY_EDITOR:  # There is only one Editor, so there can be no second env.
-        options = replace(options, eval_freq=-1)
-    if options.trained_agent:
-        config = _continuing(config, Path(options.trained_agent))
-    with _experiment(config, options) as experiment:
-        config = experiment.config = _on_all_cores(experiment, options)
-        model = _first_model(experiment, options)
-        if first_step := model.num_timesteps:
-            experiment.config = config.overlay({"n_timesteps": first_step + config.n_timesteps})
-        if options.eval_env_kwargs and options.evaluates:  # A bad one should not wait for the first evaluation.
-            experiment.evaluation_env(options.eval_episodes or experiment.evaluation_batch())
-        new_parents = [
-            path for path in (Path(options.log_folder, config.algo), Path(options.log_folder)) if not path.exists()
-        ]
-        run = RunFolder.create(options.log_folder, config.algo, config.env_id)
+    config, options = settle(config, flags)
+    with _experiment(config, options) as experiment, empty_parents_removed(options.log_folder, config.algo):
+        model = _begin(experiment, options)
+        first_step, run = model.num_timesteps, RunFolder.create(options.log_folder, config.algo, config.env_id)
         try:
             with run.locked():
                 return _train_in(run, experiment, options, {})
@@ -90,10 +89,43 @@ def train(config: Config, **flags: Any) -> Result:
             if model.num_timesteps <= first_step + model.n_envs:  # It never got going.
                 experiment.end_training()
                 shutil.rmtree(run.path)
-                for parent in new_parents:
-                    with suppress(OSError):  # Another run may have moved in.
-                        parent.rmdir()
             raise
+
+
+def settle(config: Config, flags: dict[str, Any]) -> tuple[Config, Options]:
+    """The config and the options that a new run really has."""
+    options = _options(flags)
+    if options.seed < 0:
+        options = replace(options, seed=secrets.randbelow(2**31))
+    if config.env_id == UNITY_EDITOR:  # There is only one Editor, so there can be no second env.
+        options = replace(options, eval_freq=-1)
+    return _continuing(config, Path(options.trained_agent)) if options.trained_agent else config, options
+
+
+def queue(config: Config, options: Options) -> RunFolder:
+    """Make the folder of a run that waits for its turn, so that `resume` can start it if that never comes."""
+    run = RunFolder.create(options.log_folder, config.algo, config.env_id)
+    run.write_settings(config.values, {**_arguments(config, options), "queued": True})
+    return run
+
+
+def train_queued(run: RunFolder, config: Config, options: Options, report: Report) -> Result:
+    """`train`, in a worker and in the folder that `queue` made."""
+    import_packages(options.gym_packages)
+    with run.locked(), _experiment(config, options) as experiment:
+        _begin(experiment, options)
+        return _train_in(run, experiment, options, {}, report)
+
+
+def _begin(experiment: Experiment, options: Options) -> BaseAlgorithm:
+    """Make a new run's model, and complete its config."""
+    config = experiment.config = _on_all_cores(experiment, options)
+    model = _first_model(experiment, options)
+    if model.num_timesteps:
+        experiment.config = config.overlay({"n_timesteps": model.num_timesteps + config.n_timesteps})
+    if options.eval_env_kwargs and options.evaluates:  # A bad one should not wait for the first evaluation.
+        experiment.evaluation_env(options.eval_episodes or experiment.evaluation_batch())
+    return model
 
 
 def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> Result:
@@ -103,14 +135,25 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
     :param n_timesteps: a new total, in place of the run's own budget.
     :param flags: those of the command that are to change.
     """
+    return carry_on(open_to_resume(folder, flags), n_timesteps, flags)
+
+
+def open_to_resume(folder: str | Path, flags: dict[str, Any]) -> RunFolder:
+    """The run, if it can be resumed with these flags."""
     if fixed := sorted(_FIXED_ON_RESUME & flags.keys()):
         raise ValueError(
             f"--{fixed[0].replace('_', '-')} cannot change in a resumed run. Start a new one from it with -i."
         )
     run = RunFolder.open(Path(folder).parent if Path(folder).name == "checkpoint.zip" else folder)
+    if "format_version" not in run.read_arguments():
+        flag = shell_command(["-i", run.path])
+        raise ValueError(f"rl_zoo3 made {run.path}, with no checkpoint. Start a new run from it with {flag}.")
+    return run
+
+
+def carry_on(run: RunFolder, n_timesteps: int | None, flags: dict[str, Any], report: Report | None = None) -> Result:
+    """`resume`, here or in a worker."""
     arguments = run.read_arguments()
-    if "format_version" not in arguments:
-        raise ValueError(f"rl_zoo3 made {run.path}, with no checkpoint. Start a new run from it with -i {run.path}.")
     config = read_config(run)
     if n_timesteps is not None:
         config = config.overlay({"n_timesteps": n_timesteps})
@@ -122,13 +165,15 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
             raise ValueError(f"-n is the total, and this run has made {made:,} steps already.")
         if n_timesteps is not None and state.get("reached_target"):
             saved["target_score"] = None  # It would stop the run again at once.
+        if n_timesteps is not None and state.get("solved"):
+            saved["until_solved"] = False
         if n_timesteps is not None or "target_score" in flags:
             state["reached_target"] = False
         options = _options({**saved, **flags})
         with _experiment(config, options) as experiment:
             if source is None:  # It ended before it saved anything.
-                _first_model(experiment, options)
-                return _train_in(run, experiment, options, {})
+                (_begin if arguments.get("queued") else _first_model)(experiment, options)
+                return _train_in(run, experiment, options, {}, report)
             env = experiment.training_env()
             is_exact = can_carry_on(env, state.get("env", []))
             model = experiment.load(source, for_training=True, force_reset=not is_exact)
@@ -136,7 +181,7 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
                 read_replay(run.checkpoint, model)
             if is_exact:
                 set_env_state(env, state["env"])
-            return _train_in(run, experiment, options, state)
+            return _train_in(run, experiment, options, state, report)
 
 
 def _where_to_resume(run: RunFolder) -> tuple[Path | None, dict[str, Any]]:
@@ -158,7 +203,8 @@ def _on_all_cores(experiment: Experiment, options: Options) -> Config:
     env, n_cores = experiment.training_env(), options.num_threads if options.num_threads > 0 else usable_cores()
     if n_cores == 1 or env.render_mode is not None or not workers_pay(env):
         return config
-    return config.overlay({"n_workers": min(n_cores, _MOST_AUTOMATIC_WORKERS)})
+    # Any number above 1 gives the same weights, so a run beside others ends as it would alone.
+    return config.overlay({"n_workers": min(max(share_of(n_cores), 2), _MOST_AUTOMATIC_WORKERS)})
 
 
 def _continuing(config: Config, model: Path) -> Config:
@@ -180,7 +226,8 @@ def _check_unedited(config: Config, state: dict[str, Any], run: RunFolder) -> No
         if before.get(key) != now.get(key):
             raise ValueError(
                 f"{key} was {before.get(key, 'not set')} when this run was trained, and a resumed run keeps it. "
-                f"Undo the change in {run.settings / 'config.yml'}, or start a new run with -i {run.checkpoint}."
+                f"Undo the change in {run.settings / 'config.yml'}, "
+                f"or start a new run with {shell_command(['-i', run.checkpoint])}."
             )
 
 
@@ -189,6 +236,10 @@ def _options(flags: dict[str, Any]) -> Options:
         check_choice("option", key, Options.__dataclass_fields__)
     plain: dict[str, Any] = {key: str(value) if isinstance(value, Path) else value for key, value in flags.items()}
     return Options(**plain)
+
+
+def _arguments(config: Config, options: Options) -> dict[str, Any]:
+    return {"algo": config.algo, "env": config.env_id, **asdict(options)}
 
 
 def _experiment(config: Config, options: Options) -> Experiment:
@@ -232,15 +283,17 @@ def _first_model(experiment: Experiment, options: Options) -> BaseAlgorithm:
     return model
 
 
-def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: dict[str, Any]) -> Result:
+def _train_in(
+    run: RunFolder, experiment: Experiment, options: Options, state: dict[str, Any], report: Report | None = None
+) -> Result:
     config, model, monitor = experiment.config, experiment.model, experiment.monitor
-    say = print if options.verbose > 0 else lambda *_, **__: None
-    run.write_settings(config.values, {"algo": config.algo, "env": config.env_id, **asdict(options)})
+    say = print if options.verbose > 0 and report is None else lambda *_, **__: None
+    run.write_settings(config.values, _arguments(config, options))
     open_log(monitor, run.episodes, model.num_timesteps)
     monitor.count_timesteps_from(model.num_timesteps, model.n_envs)
-    supervisor = Supervisor(experiment, run, options)
+    supervisor = Supervisor(experiment, run, options, report)
     supervisor.reached_target = state.get("reached_target", False)
-    carry_on = f"Carry on with: sb3-arena train --resume {shlex.quote(str(run.path))}"
+    advice = f"Carry on with: {resume_command([run])}"
     first_step, start, evaluation = supervisor.steps, time.monotonic(), None
 
     with _logging(run, experiment, options, state.get("logger_folder")), supervisor.watching():
@@ -254,18 +307,20 @@ def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: d
                 _save_final(run, supervisor, options)
                 evaluation = _final_evaluation(experiment, supervisor, options)
             else:
-                supervisor.save_checkpoint()
+                _save_last_checkpoint(run, supervisor)
         except KeyboardInterrupt:
             if supervisor.signal is None:
                 raise
-            raise _stop(supervisor.signal, f"Stopped at once. {carry_on}") from None
+            raise supervisor.stop_request.as_exception("" if report else f"Stopped at once. {advice}") from None
         except Exception as error:
             if supervisor.steps > first_step + model.n_envs or state:
-                error.add_note(carry_on)
+                error.add_note(advice)
             raise
     if supervisor.signal is not None:
-        raise _stop(supervisor.signal, f"Stopped at step {supervisor.steps:,}. {carry_on}")
+        raise supervisor.stop_request.as_exception("" if report else f"Stopped at step {supervisor.steps:,}. {advice}")
 
+    if supervisor.solving is not None:
+        say(supervisor.solving.verdict())
     reason = f"Reached the target of {options.target_score:g}. " if supervisor.reached_target else ""
     say(f"{reason}Trained for {supervisor.steps - first_step:,} steps in {seconds:.1f} s")
     if evaluation is not None:
@@ -273,16 +328,7 @@ def _train_in(run: RunFolder, experiment: Experiment, options: Options, state: d
     elif (score := supervisor.training_score()) is not None:
         say(f"The last training episodes, exploration included, averaged {score:.2f}. `evaluate` scores the model.")
     say(f"Model: {run.final_model}")
-    return Result(run.path, model, evaluation)
-
-
-def _stop(number: int, message: str) -> BaseException:
-    """What the signal would have done to the program, had it not waited for the checkpoint."""
-    if number == signal.SIGINT:
-        return KeyboardInterrupt(message)
-    with suppress(OSError):  # After SIGHUP there may be no terminal.
-        print(message, file=sys.stderr)
-    return SystemExit(128 + number)
+    return Result(run.path, model, evaluation, supervisor.steps - first_step, seconds, supervisor.solved_at)
 
 
 def _final_evaluation(experiment: Experiment, supervisor: Supervisor, options: Options) -> Evaluation | None:
@@ -298,13 +344,13 @@ def _learn(experiment: Experiment, supervisor: Supervisor, options: Options) -> 
     interval = options.log_interval  # As in the zoo, -1 is the algorithm's own and anything lower is none.
     first_step = supervisor.steps
     try:
-        if not supervisor.reached_target:
+        if not supervisor.reached_target and supervisor.solved_at is None:
             experiment.learn(supervisor, **({} if interval == -1 else {"log_interval": max(interval, 0) or None}))
     except FloatingPointError:
         raise  # The last checkpoint is worth more than one that NaN has reached.
     except Exception as error:
-        # A signal to the whole process group also ends SubprocVecEnv's workers. The model is unharmed.
-        if supervisor.signal is not None and isinstance(error, EOFError | ConnectionError):
+        # SIGTERM to the whole process group also ends SubprocVecEnv's workers. The model is unharmed.
+        if supervisor.signal is not None and is_dead_pipe(error):
             return
         if supervisor.steps > first_step:
             with suppress(Exception):  # The first error is the one to report.
@@ -312,10 +358,23 @@ def _learn(experiment: Experiment, supervisor: Supervisor, options: Options) -> 
         raise
 
 
+def _save_last_checkpoint(run: RunFolder, supervisor: Supervisor) -> None:
+    try:
+        supervisor.save_checkpoint()
+    except FileInUseError as error:
+        supervisor.save_model(spare := run.numbered_model(supervisor.steps))
+        error.add_note(f"The model is in {spare}")
+        raise
+
+
 def _save_final(run: RunFolder, supervisor: Supervisor, options: Options) -> None:
     """The model comes first, since there may be no room for more."""
     model: Any = supervisor.model
-    supervisor.save_model(run.final_model)
+    try:
+        supervisor.save_model(run.final_model)
+    except FileInUseError:
+        _save_last_checkpoint(run, supervisor)  # Resuming from it only writes the final model.
+        raise
     if (normalizer := model.get_vec_normalize_env()) is not None:  # For rl_zoo3 and VecNormalize.load.
         with atomic_write(run.settings / "vecnormalize.pkl") as file:
             pickle.dump(normalizer, file)
@@ -347,7 +406,7 @@ def _logging(run: RunFolder, experiment: Experiment, options: Options, earlier: 
     if options.tensorboard_log or options.track:
         parent, kind = Path(options.tensorboard_log or run.path / "tensorboard", run.name), config.algorithm.__name__
         # Only the name is kept, as the run may have moved, even from Windows.
-        name = PureWindowsPath(earlier).name if earlier else f"{kind}_{get_latest_run_id(str(parent), kind) + 1}"
+        name = PureWindowsPath(earlier).name if earlier else claim_numbered_folder(parent, kind).name
         folder = str(parent.absolute() / name)
     writers: list[KVWriter] = [HumanOutputFormat(sys.stdout)] if options.verbose > 1 else []
     logger = ScoreLogger(folder, [*writers, TensorBoardOutputFormat(folder)] if folder else writers, experiment.model)
