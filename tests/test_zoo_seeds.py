@@ -17,7 +17,7 @@ from sb3_arena.zoo.runs.run_folder import runs_under
 from tests.zoo_helpers import Counter, weights
 
 pytest_plugins = ["tests.zoo_helpers"]
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = [pytest.mark.usefixtures("in_empty_folder"), pytest.mark.filterwarnings("error:No generation ended")]
 
 FLAGS = "train --algo cem --env CartPole-v1 -n 1000 --eval-freq -1"
 
@@ -28,7 +28,9 @@ def assert_same_weights(folder, result):
 
 
 def with_callback(name, **arguments):
-    Path("config.yml").write_text(f"default: {{n_envs: 2, callback: [tests.zoo_helpers.{name}: {arguments}]}}")
+    Path("config.yml").write_text(
+        f"default: {{n_envs: 2, pop_size: 4, callback: [tests.zoo_helpers.{name}: {arguments}]}}"
+    )
     return f"{FLAGS} -conf config.yml"
 
 
