@@ -22,7 +22,7 @@ class Records:
         return [row for row in rows if wanted.items() <= row.items()]
 
     def put(self, **values: Any) -> None:
-        new = {name: _rounded(values[name]) for name in self.columns}
+        new = {name: values[name] if name in self.keys else _rounded(values[name]) for name in self.columns}
         print(*new.values(), sep=", ", flush=True)
         with FileLock(Path(tempfile.gettempdir(), f"{self.path.name}.lock")):  # Each core may be measuring.
             rows = {tuple(row[key] for key in self.keys): row for row in [*self.find(), new]}

@@ -94,7 +94,7 @@ def _best_rate(rung: str) -> float:
 def decay() -> str:
     th.set_num_threads(1)
     rates = {rung: _best_rate(rung) for rung in LADDER}
-    runs = {rung: [_episodes_to_solve(rung, rates[rung], seed) for seed in seeds(20)] for rung in LADDER}
+    runs = {rung: [_episodes_to_solve(rung, rates[rung], seed) for seed in seeds(16)] for rung in LADDER}
     rows = [
         (rung, f"{rates[rung]:g}", f"{np.median(n):g}", n.count(MOST_EPISODES), ratio_interval(runs["Textbook"], n))
         for rung, n in runs.items()
@@ -103,7 +103,7 @@ def decay() -> str:
     _, _, decayed, control, _, default, default_control = runs.values()
     return f"""## REINFORCE: what old episodes add
 
-Episodes until 20 training episodes in a row average 195, on our simulator of CartPole with a limit of 200 steps; medians of 20
+Episodes until 20 training episodes in a row average 195, on our simulator of CartPole with a limit of 200 steps; medians of 16
 seeds. Each row has its own learning rate, the best on 6 other seeds in a walk along a grid from {LEARNING_RATES[0]} to
 {LEARNING_RATES[-1]}. A run is cut off at {MOST_EPISODES} episodes, and counts as that. Ratios have 95% bootstrap intervals.
 
