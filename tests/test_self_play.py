@@ -181,7 +181,7 @@ def test_the_pool_is_a_window_of_frozen_snapshots_and_the_latest_has_its_share()
 
 
 def test_moves_of_one_snapshot_come_in_one_batch(monkeypatch):
-    env = SelfPlay(Relay("01"), 16, team="player_0", erratic_ratio=0)
+    env = SelfPlay(Relay("01"), 16, team="player_0", random_opening=0)
     model, sizes = REINFORCE("MlpPolicy", env, seed=0), []
     predict = type(model.policy).predict
     monkeypatch.setattr(type(model.policy), "predict", lambda p, x, **k: sizes.append(len(x)) or predict(p, x, **k))

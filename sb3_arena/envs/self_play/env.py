@@ -15,7 +15,7 @@ from sb3_arena.common.encoding import encode
 from sb3_arena.common.features import unflatten
 from sb3_arena.common.labels import labelled, labels_of
 from sb3_arena.common.monitor import EpisodeMonitor
-from sb3_arena.common.multi_agent import Turn, roster_of
+from sb3_arena.common.multi_agent import roster_of
 from sb3_arena.common.nesting import is_nested
 from sb3_arena.common.shared_view import SharedView
 from sb3_arena.common.vec_wrapper import layers
@@ -45,8 +45,8 @@ class SelfPlay(AgentsAsSlots):
     :param window: how many snapshots the pool keeps.
     :param latest_ratio: the chance that a match is against the latest snapshot, and not an older one.
     :param snapshot_freq: the learner's timesteps between two snapshots.
-    :param erratic_ratio: the share of matches in which the snapshot makes some of its moves at random, so that the
-        learner meets positions that its own play avoids. They are not rated.
+    :param random_opening: the chance that a snapshot's first move is random and, after each random one, its next. The
+        learner then meets positions that its own play avoids. Such matches are not rated.
     :param initial_elo: a new learner's rating, and always a fixed opponent's.
     :param elo_k: the most by which one match moves a rating.
     """
@@ -61,14 +61,14 @@ class SelfPlay(AgentsAsSlots):
         window: int = 10,
         latest_ratio: float = 0.5,
         snapshot_freq: int = 5000,
-        erratic_ratio: float = 0.5,
+        random_opening: float = 0.5,
         initial_elo: float = 1200.0,
         elo_k: float = 2.0,
     ) -> None:
         check_count("window", window, most=MAX_WINDOW)
         check_count("snapshot_freq", snapshot_freq)
         check_number("latest_ratio", latest_ratio, least=0, most=1)
-        check_number("erratic_ratio", erratic_ratio, least=0, most=1)
+        check_number("random_opening", random_opening, least=0, below=1)
         check_number("initial_elo", initial_elo)
         check_number("elo_k", elo_k, least=0)
         matches = _matches(game, n_envs)
@@ -93,13 +93,13 @@ class SelfPlay(AgentsAsSlots):
         if isinstance(matches, EpisodeMonitor):
             monitor.log = matches.log
         if opponent is None:
-            choice = window, latest_ratio, snapshot_freq, erratic_ratio
+            choice = window, latest_ratio, snapshot_freq, random_opening
             side.opponents = PastSelves(roster, side.num_envs, side.rng, *choice, initial_elo, elo_k)
         else:
             side.opponents = FixedOpponent(as_player(opponent, roster, side.rng), initial_elo, elo_k)
         super().__init__(monitor)
         self.observation_space = _own_observation_space(side.view)
-        labels = {**labels_of(matches.action_space), "shared_by": encode(roster, {})}
+        labels = {**labels_of(matches.action_space), "shared_by": encode(roster, {}), "team": team}
         self.action_space = labelled(side.view.action_space, **labels)
         self._learner: Any = None
         self._seen_timesteps, self._steps_since = 0, 0
@@ -173,12 +173,6 @@ class SelfPlay(AgentsAsSlots):
                 "still. To train another model, call env.connect(model). To score one, use a fixed opponent.",
                 stacklevel=2,
             )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"turn": tuple(self._turn), "observations": self._observations}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._turn, self._observations = Turn(*state["turn"]), state["observations"]
 
 
 def _matches(game: Any, n_envs: int | None) -> VecEnv:

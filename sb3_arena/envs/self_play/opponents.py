@@ -48,18 +48,19 @@ class PastSelves:
         window: int,
         latest_ratio: float,
         snapshot_freq: int,
-        erratic_ratio: float,
+        random_opening: float,
         initial_elo: float,
         elo_k: float,
     ) -> None:
         self.roster, self.rng, self.window, self.snapshot_freq = roster, rng, window, snapshot_freq
-        self.latest_ratio, self.erratic_ratio = latest_ratio, erratic_ratio
+        self.latest_ratio, self.random_opening = latest_ratio, random_opening
         self.initial_elo, self.elo_k = initial_elo, elo_k
         self._pool: Pool | None = None
         self._players: dict[int, Player] = {}
         self._random = as_player("random", roster, rng)
-        #: For each match, its opponent's number in the pool, and the chance that a move of that opponent is random.
-        self.numbers, self.chances = np.zeros(n_matches, np.int64), np.zeros(n_matches)
+        #: For each match, its opponent's number in the pool, and how many more of its moves are to be random.
+        self.numbers, self.random_moves = np.zeros((2, n_matches), np.int64)
+        self.is_rated = np.ones(n_matches, bool)
         self._older, self._n_begun = 0, 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,12 +95,14 @@ class PastSelves:
         if self._n_begun % len(self.numbers) == 0 or self._older not in kept:
             self._older = int(self.rng.integers(kept.start, max(kept[-1], kept.start + 1)))
         self._n_begun += 1
-        for_latest, for_erratic, chance = self.rng.random(3)
-        self.numbers[match] = kept[-1] if for_latest < self.latest_ratio else self._older
-        self.chances[match] = chance if for_erratic < self.erratic_ratio else 0
+        self.numbers[match] = kept[-1] if self.rng.random() < self.latest_ratio else self._older
+        self.random_moves[match] = self.rng.geometric(1 - self.random_opening) - 1
+        # Wins against a handicapped snapshot would inflate the ratings without end.
+        self.is_rated[match] = not self.random_moves[match]
 
     def lineup(self, moving: np.ndarray) -> Lineup:
-        at_random = moving & (self.rng.random(len(moving)) < self.chances)
+        at_random = moving & (self.random_moves > 0)
+        self.random_moves -= at_random
         lineup = [(self._random, at_random)] if at_random.any() else []
         moving = moving & ~at_random
         for number in sorted(set(self.numbers[moving].tolist())):
@@ -109,7 +112,7 @@ class PastSelves:
         return lineup
 
     def rate(self, match: int, result: float) -> None:
-        if not self.chances[match]:  # Wins against a handicapped snapshot would inflate the ratings without end.
+        if self.is_rated[match]:
             snapshot = self.pool[self.numbers[match]]
             change = elo_change(self.elo, snapshot["elo"], result, self.elo_k)
             self.pool.state["elo"] += change
@@ -117,8 +120,9 @@ class PastSelves:
 
     def state_dict(self) -> dict[str, Any]:
         """The matches in play. The pool itself is saved with the learner."""
-        return {"in_play": (self.numbers.copy(), self.chances.copy(), self._older, self._n_begun)}
+        arrays = self.numbers.copy(), self.random_moves.copy(), self.is_rated.copy()
+        return {"in_play": (*arrays, self._older, self._n_begun)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "in_play" in state:
-            self.numbers[:], self.chances[:], self._older, self._n_begun = state["in_play"]
+            self.numbers[:], self.random_moves[:], self.is_rated[:], self._older, self._n_begun = state["in_play"]

@@ -205,7 +205,7 @@ class Config:
     def _shares_by_default(self) -> bool:
         """Only MADDPG is made for a whole match."""
         is_listed = any(issubclass(make.func, AgentsAsSlots) for make in self.vec_env_wrappers)
-        return self.env_id.startswith("pettingzoo:") and self.algo != "maddpg" and not is_listed
+        return self.env_id.startswith(("pettingzoo:", "unity:")) and self.algo != "maddpg" and not is_listed
 
     def _self_play_arguments(self) -> dict[str, Any] | None:
         given = self.values.get("self_play")

@@ -73,6 +73,10 @@ def section_names(env_id: str) -> list[str]:
         family = ["atari"]
     elif is_turn_based(env_id):
         family = ["turn_based", *family]
+    elif is_unity(env_id) and env_id != UNITY_EDITOR:
+        from sb3_arena.envs.unity.process import build_names
+
+        family = [*(f"unity:{name}" for name in build_names(env_id.removeprefix("unity:")) if name), *family]
     # envpool plays the same tasks as Gymnasium, under the same names.
     return [env_id, _short_id(env_id), env_id.removeprefix("envpool:"), *family, "default"]
 

@@ -20,6 +20,7 @@ from sb3_arena.envs.agent_slots import AgentsAsSlots
 from sb3_arena.envs.make import make_vec_env
 from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.zoo.configs.config import Config
+from sb3_arena.zoo.configs.env_ids import is_unity
 
 _NEED_PICTURES = (
     gym_wrappers.AddRenderObservation,
@@ -38,6 +39,8 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
     env_kwargs = config.env_kwargs
     if any(_makes(make, *_NEED_PICTURES) for make in (*config.env_wrappers, *config.vec_env_wrappers)):
         env_kwargs = {"render_mode": "rgb_array", **env_kwargs}
+    if config.self_play is not None and is_unity(config.env_id):
+        env_kwargs = {"agents_per_match": "auto", **env_kwargs}
     with explained(f"Cannot make {config.env_id}", gym.error.Error):
         env = make_vec_env(
             config.env_id,
@@ -52,7 +55,7 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
             raise ImportError("SB3's Atari wrappers need OpenCV: pip install opencv-python-headless")
         # A turn-based game asks for self-play unbidden, and may turn out to have no rivals.
         plays_itself = config.self_play is not None and (config.values.get("self_play") or roster_of(env).has_rivals)
-        wrappers = _vec_wrappers(config, config.shared_policy and not plays_itself)
+        wrappers = _vec_wrappers(config, config.shared_policy and env.has_attr("n_agents") and not plays_itself)
         if plays_itself:
             env, wrappers = _wrapped(env, config.vec_env_wrappers), wrappers[len(config.vec_env_wrappers) :]
             if not training:  # An evaluation seats the model and its opponents on the game itself.
