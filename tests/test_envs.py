@@ -25,7 +25,8 @@ from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
 from sb3_arena.common.monitor import VecOuterEnds
 from sb3_arena.common.nesting import leaves
 from sb3_arena.common.vec_wrapper import copyable
-from sb3_arena.envs.make import can_draw, resolve_env
+from sb3_arena.envs.make import can_draw
+from sb3_arena.envs.resolve import resolve_env
 
 pytest_plugins = ["tests.zoo_helpers"]
 

@@ -13,7 +13,7 @@ from stable_baselines3 import PPO
 
 from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
 from sb3_arena.envs import VectorEnvAdapter
-from sb3_arena.envs.make import resolve_env
+from sb3_arena.envs.resolve import resolve_env
 
 
 class Counter(gym.Env):

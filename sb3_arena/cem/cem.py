@@ -17,7 +17,7 @@ from sb3_arena.cem.venue import Venue
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import SIZE_LIMITS, check_array_size, check_choice, check_count, check_flag, check_number
 from sb3_arena.common.monitor import record_episode
-from sb3_arena.envs.make import resolve_env
+from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.networks.policies import check_spaces
 
 

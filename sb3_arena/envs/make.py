@@ -12,13 +12,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_arena.common.checks import SIZE_LIMITS, check_choice, check_count, unknown_name
-from sb3_arena.common.monitor import EpisodeMonitor, monitored
+from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
-from sb3_arena.envs.foreign import as_vec_env, old_gym_spec, prepare_env
+from sb3_arena.envs.foreign import old_gym_spec, prepare_env
 from sb3_arena.envs.plain import PlainSteps
 from sb3_arena.envs.pool import EnvPoolVecEnv
 from sb3_arena.envs.sequential import SequentialVecEnv
-from sb3_arena.envs.turn_based import DEFAULT_MATCHES, TurnBasedVecEnv, turn_based_maker
+from sb3_arena.envs.turn_based import TurnBasedVecEnv, turn_based_maker
 from sb3_arena.envs.vector import VectorEnvAdapter
 
 # Keyed by entry point, so that an id which a user has registered anew never gets the wrong simulator.
@@ -72,7 +72,7 @@ def can_draw(env_id: str) -> bool:
     )
 
 
-def _batched_env(spec: EnvSpec, n_envs: int, env_kwargs: dict[str, Any]) -> VecEnv | None:
+def batched_env(spec: EnvSpec, n_envs: int, env_kwargs: dict[str, Any]) -> VecEnv | None:
     """Return an env that steps all its copies in one call, unless this id has none that takes these arguments."""
     if spec.id.startswith("envpool:"):
         return EnvPoolVecEnv(spec.id.removeprefix("envpool:"), n_envs, **env_kwargs)
@@ -141,7 +141,7 @@ def make_vec_env(
         if spec is None:
             env = _unity_env(env_id, n_envs, env_seed, env_kwargs)
         elif not needs_single_envs:
-            env = _batched_env(spec, n_envs, env_kwargs)
+            env = batched_env(spec, n_envs, env_kwargs)
         # A worker process would not find the id in its own registry.
         make = partial(gym.make, spec)  # type: ignore[arg-type]
     if env is None:
@@ -162,30 +162,3 @@ def _side_by_side(makers: list[Any], vec_env_cls: Any) -> VecEnv:
     if isinstance(vec_env_cls, type) and issubclass(vec_env_cls, SubprocVecEnv):
         check_count("n_envs with a process for each", len(makers), most=SIZE_LIMITS["n_processes"])
     return vec_env_cls([lambda make=make: PlainSteps(make()) for make in makers])
-
-
-def resolve_env(env: Any, batched_slots: int) -> Any:
-    """Turn whatever a user may pass for an env into a monitored VecEnv whose arrays are safe to keep.
-
-    :param env: an id, an env of Gymnasium, old Gym or PettingZoo, a `VectorEnv` or a `VecEnv`. None stays None.
-    :param batched_slots: how many parallel envs an id gets if it is batched, which makes them cheap. Any other gets
-        one, since copies of it may be heavy or may not be able to run side by side.
-    """
-    if env is None:
-        return None
-    if not isinstance(env, str):
-        return _against_itself(monitored(as_vec_env(env)))
-    check_count("n_envs", batched_slots)
-    if turn_based_maker(env):
-        return _against_itself(make_vec_env(env, DEFAULT_MATCHES))
-    batched = None if env.startswith("unity:") else _batched_env(find_spec(env), batched_slots, {})
-    return make_vec_env(env) if batched is None else EpisodeMonitor(batched)
-
-
-def _against_itself(env: VecEnv) -> VecEnv:
-    """Self-play around a bare turn-based game of rivals. Any other env stays as it is."""
-    if not (isinstance(env, EpisodeMonitor) and isinstance(env.venv, TurnBasedVecEnv) and env.venv.roster.has_rivals):
-        return env
-    from sb3_arena.envs.self_play import SelfPlay
-
-    return SelfPlay(env)

@@ -17,7 +17,7 @@ from sb3_arena.common.checks import check_finite
 from sb3_arena.common.features import as_batch, unflatten
 from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
 from sb3_arena.common.symmetry import Symmetries
-from sb3_arena.envs.make import resolve_env
+from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.maddpg import losses
 from sb3_arena.maddpg.actor_critic import CriticKind
 from sb3_arena.maddpg.migration import upgrade_format_1

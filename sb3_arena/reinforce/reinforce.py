@@ -13,7 +13,7 @@ from sb3_arena.common.checks import check_choice, check_count, check_finite, che
 from sb3_arena.common.features import as_batch
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.threads import threads_sized_for
-from sb3_arena.envs.make import resolve_env
+from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.networks.policies import check_spaces
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, NewEpisodes, minibatches, tensors

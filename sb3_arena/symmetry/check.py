@@ -17,7 +17,7 @@ from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, joi
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.common.threads import blas_threads, torch_threads
-from sb3_arena.envs.make import resolve_env
+from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.networks.adam import Adam
 from sb3_arena.networks.mlp import Mlp
 

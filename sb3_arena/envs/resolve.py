@@ -1,0 +1,37 @@
+"""From whatever a user may pass as an algorithm's env to the VecEnv that it trains on."""
+
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_arena.common.checks import check_count
+from sb3_arena.common.monitor import EpisodeMonitor, monitored
+from sb3_arena.envs.foreign import as_vec_env
+from sb3_arena.envs.make import batched_env, find_spec, make_vec_env
+from sb3_arena.envs.self_play import SelfPlay
+from sb3_arena.envs.turn_based import DEFAULT_MATCHES, TurnBasedVecEnv, turn_based_maker
+
+
+def resolve_env(env: Any, batched_slots: int) -> Any:
+    """Turn whatever a user may pass for an env into a monitored VecEnv whose arrays are safe to keep.
+
+    :param env: an id, an env of Gymnasium, old Gym or PettingZoo, a `VectorEnv` or a `VecEnv`. None stays None.
+    :param batched_slots: how many parallel envs an id gets if it is batched, which makes them cheap. Any other gets
+        one, since copies of it may be heavy or may not be able to run side by side.
+    """
+    if env is None:
+        return None
+    if not isinstance(env, str):
+        return _against_itself(monitored(as_vec_env(env)))
+    check_count("n_envs", batched_slots)
+    if turn_based_maker(env):
+        return _against_itself(make_vec_env(env, DEFAULT_MATCHES))
+    batched = None if env.startswith("unity:") else batched_env(find_spec(env), batched_slots, {})
+    return make_vec_env(env) if batched is None else EpisodeMonitor(batched)
+
+
+def _against_itself(env: VecEnv) -> VecEnv:
+    """Self-play around a bare turn-based game of rivals. Any other env stays as it is."""
+    if not (isinstance(env, EpisodeMonitor) and isinstance(env.venv, TurnBasedVecEnv) and env.venv.roster.has_rivals):
+        return env
+    return SelfPlay(env)
