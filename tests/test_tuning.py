@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +15,15 @@ from optuna.trial import TrialState
 from stable_baselines3 import A2C
 
 from sb3_arena import make_vec_env
-from sb3_arena.tuning import Objective, PruningCallback, report, study, tune, workers
+from sb3_arena.tuning import Objective, PruningCallback, report, study, tune
 from sb3_arena.tuning.migration import upgraded
 from sb3_arena.tuning.plots import importances
 from sb3_arena.tuning.report import Measurement
 from sb3_arena.tuning.scoring import Scoring, TrialRunner
-from sb3_arena.tuning.search import pruning_bars
-from sb3_arena.zoo import Config
+from sb3_arena.tuning.search import pruning_thresholds
+from sb3_arena.tuning.workers import TrialWorkers
+from sb3_arena.zoo import Config, Experiment
+from sb3_arena.zoo.runs import workers
 from tests.tuning_envs import DIAL
 from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
 
@@ -30,7 +33,7 @@ LEVELS = {"env_kwargs.level": {"low": 1, "high": 10}}
 QUICK = {"n_timesteps": 40, "n_seeds": 2, "n_final_seeds": 2, "n_finalists": 1, "eval_episodes": 1, "verbose": 0}
 SMALL = {"n_envs": 1, "pop_size": 2, "n_top": 1, "n_eval_episodes": 1}
 STOPS_EARLY = "{'stable_baselines3.common.callbacks.StopTrainingOnRewardThreshold':{'reward_threshold':9}}"
-SCORE = Scoring("score", None, 1, 4)
+SCORE = Scoring.of("score", None, 1, 4)
 SCRIPTS = Path(__file__).parent.parent / "tuning"
 
 
@@ -75,10 +78,10 @@ def test_a_study_finds_the_best_prunes_the_hopeless_and_writes_its_files_and_plo
     assert all((result.folder / name).read_bytes()[1:4] == b"PNG" for name in ("history.png", "importance.png"))
     stored = optuna.load_study(study_name="cem-Dial-v0", storage=f"sqlite:///{result.folder}/study.db")
     assert stored.best_trial.number == result.best.trial.number
-    assert stored.user_attrs["sb3_arena"]["format_version"] == 2
+    assert stored.user_attrs["sb3_arena"]["format_version"] == 3
 
 
-def test_the_figure_of_a_lucky_winner_comes_down_on_fresh_seeds():
+def test_the_value_of_a_lucky_winner_comes_down_on_fresh_seeds():
     space = {"env_kwargs.level": {"low": 0.001, "high": 0.002}}
     result = tune_dial(space, env_kwargs={"luck": 1.0}, n_trials=20, n_seeds=1, n_final_seeds=8, pruner="none")
     low, high = result.best.interval
@@ -105,7 +108,7 @@ def test_train_replays_the_winner_and_any_trial(cli, flags):  # noqa: F811
 
 def test_a_run_plays_as_many_episodes_as_its_noise_needs_and_the_report_says_so(capsys):
     def run(noise):
-        return TrialRunner(dial(level=10.0, noise=noise), Scoring("score", None, None, 1)).run([0]).runs[0]
+        return TrialRunner(dial(level=10.0, noise=noise), Scoring.of("score", None, None, 1)).run([0]).runs[0]
 
     steady, noisy = run(0.0), run(2.0)
     assert steady["margin"] == 0 and 2 * steady["episodes"] < noisy["episodes"]
@@ -134,14 +137,14 @@ def test_a_study_of_format_1_carries_on_with_its_own_config_and_space(cli, monke
     assert [trial.params for trial in after[10:12]] == [trial.params for trial in before[8:10]]
     assert after[12].distributions == before[0].distributions
     n_runs = {each.study_name: each.n_trials for each in optuna.get_all_study_summaries(url)}
-    assert n_runs["cem-CartPole-v1 on fresh seeds"] == 6 <= n_runs["cem-CartPole-v1, fresh seeds"]
+    assert n_runs["cem-CartPole-v1 on fresh seeds"] == 6 <= n_runs["cem-CartPole-v1, fresh seeds since format 3"]
     assert "trial_6.yml" in cli(f"{command} --trial-id 6").out
     assert "config.n_timesteps was 1000" in cli(f"{command} -n 2000", 1).err
 
 
 def test_an_atari_study_of_format_1_keeps_the_frames_that_its_trials_skipped():
     config = {"n_timesteps": 10, "env_wrapper": ["stable_baselines3.common.atari_wrappers.MaxAndSkipEnv"]}
-    definition = {"format_version": 1, "algo": "dqn", "env": "ALE/Pong-v5", "config": config}
+    definition = {"format_version": 1, "algo": "dqn", "env": "ALE/Pong-v5", "config": config, "objective": "score"}
     assert upgraded(definition)["config"] == {**config, "env_kwargs": {"frameskip": 4}}
 
 
@@ -161,29 +164,79 @@ def test_ctrl_c_reaches_the_caller_even_after_the_last_run(monkeypatch):
 
 def test_what_a_run_counts_as():
     def value(objective, target, **env_kwargs):
-        return TrialRunner(dial(**env_kwargs), Scoring(objective, target, 1, 4)).run([0, 1]).value
+        return TrialRunner(dial(**env_kwargs), Scoring.of(objective, target, 1, 4)).run([0, 1]).value
 
     assert value("score", None, level=3.0) == 3
     assert value("steps", 2, level=3.0) == 10
     assert value("episodes", 2, level=3.0) == 5
     stock = Config("a2c", DIAL, {"n_timesteps": 48, "n_envs": 2, "env_kwargs": {"level": 3.0}})
-    assert TrialRunner(stock, Scoring("episodes", 2, 1, 4)).run([0]).value == 6
+    assert TrialRunner(stock, Scoring.of("episodes", 2, 1, 4)).run([0]).value == 6
     assert value("steps", 2, level=0.0) == value("episodes", 2, level=0.0) == 40 * 2.5
     assert value("steps", 2, fault="nan") == 40 * 3
     assert value("score", None, fault="nan") == -math.inf
 
 
+def test_a_metric_can_be_minimised():
+    result = tune_dial(objective="fuel", direction="minimize", n_trials=14, n_startup_trials=5)
+    level = result.config.env_kwargs["level"]
+    assert level == pytest.approx(4, abs=1) and result.best.mean == pytest.approx(abs(level - 4))
+    assert result.start.mean == 4 and in_state(result, TrialState.PRUNED)
+    assert "The best by final fuel" in (result.folder / "report.txt").read_text()
+    with pytest.raises(ValueError, match="direction was"):
+        tune_dial(objective="fuel")
+
+
+def test_a_users_objective_keeps_the_seeds_and_the_report(cli):  # noqa: F811
+    Path("space.yml").write_text("env_kwargs.level: [1, 3, 9, 20]")
+    flags = "-conf plain.yml --space space.yml --n-seeds 2 --n-final-seeds 2 --eval-episodes 1 -params n_envs:1"
+    out = cli(f"tune --algo cem --env {DIAL} {flags} --objective tests.tuning_envs:thrift").out
+    assert "level: 3" in Path("logs/studies/cem-Dial-v0/best.yml").read_text()
+    for text in "1 diverged", "On seeds 1000 to 1001", "starting config: 3.00 (3.00 to 3.00)", "which scores 3.00":
+        assert text in out
+    with pytest.raises(RuntimeError, match="must return a number"):
+        tune_dial(objective=lambda model, result: result, study_name="other")
+
+
+def test_a_trial_among_rivals_is_worth_its_weakest_side():
+    config = Config("reinforce", "pettingzoo:tests.toy_games", {"n_timesteps": 60, "n_envs": 1, "n_episodes": 3})
+    with Experiment(config, 0) as experiment:
+        experiment.learn()
+        result = experiment.final_evaluation(2)
+    assert TrialRunner(config, Scoring.of("score", None, 2)).run([0]).value == result.mean
+    assert result.mean == min(side.leads.mean() for side in result.sides.values())
+    assert TrialRunner(config, Scoring.of("team/red", None, 2)).run([0]).value == result.sides["red"].evaluation.mean
+
+
+def test_a_command_that_waits_for_another_sleeps_and_prints_for_cmd_exe(monkeypatch):
+    monkeypatch.setattr(workers, "wait", lambda *_: [])  # As on Windows, when no worker is busy.
+    objective = Objective("cem", DIAL, space=LEVELS, conf_file="plain.yml", hyperparams=SMALL)
+    with TrialWorkers(1, objective, []) as idle:
+        start = time.monotonic()
+        assert not list(idle.outcomes(0.05)) and time.monotonic() - start >= 0.04
+    monkeypatch.setattr("sys.platform", "win32")
+    assert '-conf "My runs/best.yml" ' in report._replay(objective, objective.config, Path("My runs/best.yml"), [], [])
+
+
+def test_a_study_of_format_2_carries_on(cli):  # noqa: F811
+    shutil.unpack_archive(Path(__file__).parent / "format_2" / "study.zip")
+    stored = optuna.load_study(study_name="cem-CartPole-v1", storage="sqlite:///logs/studies/cem-CartPole-v1/study.db")
+    before = stored.trials
+    flags = "-n 1000 --n-seeds 1 --n-final-seeds 2 --n-finalists 1 --target-score 20 --n-evaluations 2 --n-trials 3"
+    assert "Carrying on from 2 finished trials" in cli(f"tune --algo cem --env CartPole-v1 {flags}").out
+    assert stored.trials[:2] == before and stored.trials[2].distributions == before[0].distributions
+
+
 def test_a_race_to_a_target_stops_once_it_is_lost():
-    outcome = TrialRunner(dial(), Scoring("steps", 2, 1, 4), bars={40: 15}).run([0, 1])
+    outcome = TrialRunner(dial(), Scoring.of("steps", 2, 1, 4), thresholds={40: 15}).run([0, 1])
     assert outcome.pruned and [run["steps"] for run in outcome.runs] == [20]
 
 
-@pytest.mark.parametrize(("pruner", "bar"), [("leaders", 4), ("median", 5), ("halving", 3), ("none", None)])
-def test_pruning_bars(pruner, bar):
+@pytest.mark.parametrize(("pruner", "threshold"), [("leaders", 4), ("median", 5), ("halving", 3), ("none", None)])
+def test_pruning_thresholds(pruner, threshold):
     complete = [optuna.create_trial(value=x, intermediate_values={10: x}) for x in range(2, 9)]
     pruned = [optuna.create_trial(state=TrialState.PRUNED, intermediate_values={10: 0}) for _ in range(4)]
-    assert pruning_bars(complete + pruned, SCORE, pruner).get(10) == bar
-    assert pruning_bars(complete[:4] + pruned, SCORE, pruner) == {}
+    assert pruning_thresholds(complete + pruned, SCORE, pruner).get(10) == threshold
+    assert pruning_thresholds(complete[:4] + pruned, SCORE, pruner) == {}
 
 
 def test_the_starting_config_stays_unless_it_is_clearly_beaten():
@@ -239,8 +292,8 @@ def test_jobs_are_processes_of_one_thread_and_repeat_nothing(tmp_path):
 
 
 def test_workers_can_be_spawned(monkeypatch):
-    monkeypatch.setattr(workers, "start_method", lambda: "spawn")
-    assert tune_dial({"env_kwargs.level": [4]}).best.mean == 4
+    monkeypatch.setattr(workers, "start_method", lambda _: "spawn")
+    assert tune_dial({"env_kwargs.level": [4]}, objective=lambda model, result: 2 * result.mean).best.mean == 8
 
 
 def test_a_killed_workers_trial_is_run_again(tmp_path, capsys):
@@ -291,6 +344,11 @@ def test_a_changed_study_is_refused_with_each_change_named():
         ("--n-jobs 0", "--n-jobs"),
         ("--objective episodes", "--target-score"),
         ("--objective score --target-score 3", "goes with"),
+        ("--objective step", "Did you mean --objective steps"),
+        ("--objective fuel", "Unknown metric 'fuel'"),
+        ("--objective tests.tuning_envs:thrifti", "Did you mean 'thrift'"),
+        ("--objective l --target-score 3", "goes with"),
+        ("--direction minimize", "can only maximize score"),
         ("--study-name ../up", "--study-name"),
         ("--storage journal.log", "--storage must be"),
         ("--trial-id 3", "no study cem-CartPole-v1"),

@@ -12,11 +12,11 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
+from sb3_arena.zoo.runs.workers import start_method
 from sqlalchemy import make_url
 
 from sb3_arena.cli import main
 from sb3_arena.tuning.database import parse_url
-from sb3_arena.tuning.workers import start_method
 from tests.tuning_envs import DIAL, HANG_FILE
 from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
 
@@ -45,7 +45,7 @@ def start():
 
     def run(flags, hangs=False):
         log = f"{len(started)}.log"
-        started.append(multiprocessing.get_context(start_method()).Process(None, command, log, (flags, log, hangs)))
+        started.append(multiprocessing.get_context(start_method(1)).Process(None, command, log, (flags, log, hangs)))
         started[-1].start()
         return started[-1]
 
@@ -107,10 +107,12 @@ def test_commands_share_a_postgresql_study_and_outlive_one_that_is_killed(start)
     assert password not in repr([study.user_attrs, study.trials])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_the_same_command_takes_up_the_trial_that_was_cut_off(start, cli, number):  # noqa: F811
     stopped = start("--n-trials 3", hangs=True)
     worker = hanging_worker()
+    if number == signal.SIGINT:  # A console sends Ctrl-C to the workers too, and on Windows they cannot leave it.
+        worker.send_signal(number)
     os.kill(stopped.pid, number)
     output = output_of(stopped)
     wait_for(lambda: has_ended(worker))
@@ -125,7 +127,7 @@ def test_the_same_command_takes_up_the_trial_that_was_cut_off(start, cli, number
 
 
 def test_a_second_signal_ends_a_command_whose_worker_is_deaf(start, monkeypatch):
-    monkeypatch.setattr("sb3_arena.tuning.workers._SECONDS_TO_EXIT", 600)
+    monkeypatch.setattr("sb3_arena.zoo.runs.workers._SECONDS_TO_EXIT", 600)
     stopped = start("--env-kwargs fault:deaf", hangs=True)
     worker = hanging_worker()
     stopped.terminate()

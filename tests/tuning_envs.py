@@ -48,7 +48,12 @@ class Dial(gym.Env):
             Path(self.marker, str(os.getpid())).write_text(str(max(threads)))
         self.steps += 1
         reward = np.nan if self.fault == "nan" else self.score / 2
-        return np.zeros(1, np.float32), reward, self.steps == 2, False, {}
+        return np.zeros(1, np.float32), reward, self.steps == 2, False, {"fuel": abs(self.level - 4)}
+
+
+def thrift(model, evaluation):
+    """An objective that is highest at a score of 3, and undefined above 10."""
+    return -abs(evaluation.mean - 3) if evaluation.mean < 10 else np.nan
 
 
 class DiesOnce(gym.Wrapper):

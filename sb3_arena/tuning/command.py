@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from sb3_arena.tuning.options import OBJECTIVES, PRUNERS, SAMPLERS
+from sb3_arena.tuning.options import DIRECTIONS, PRUNERS, SAMPLERS
 from sb3_arena.zoo.commands.flags import read_config_flags
 
 
@@ -12,7 +12,8 @@ def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int
     count: dict = {"type": whole_number, "metavar": "N"}
     add = parser.add_argument_group("what to search for (a resumed study must keep these)").add_argument
     add("--space", metavar="FILE", help="a YAML file or a shipped space's name (default: --algo's), less -params' keys")
-    add("--objective", choices=OBJECTIVES, help="the final score, or the cost of --target-score")
+    add("--objective", metavar="NAME", help="score (default), steps, episodes, a metric, or your own MODULE:FUNCTION")
+    add("--direction", choices=DIRECTIONS, help="for a metric or a function (default: maximize)")
     add("--target-score", type=float, metavar="SCORE", help="makes steps the default objective")
     add("--n-seeds", help="training runs in a trial (default: 3)", **count)
     add("--seed", help="the first of their seeds (default: 0)", **count)

@@ -1,19 +1,18 @@
 """What a study is a study of. It is stored with the study, since trials compare only while it stays the same."""
 
 import json
-import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import optuna
 
+from sb3_arena.common.shell import shell_command
 from sb3_arena.tuning.migration import upgraded
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.zoo.configs.yaml_file import write_yaml
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ATTRIBUTE = "sb3_arena"
 _UNSET = object()
 
@@ -26,7 +25,7 @@ def definition_of(objective: Objective) -> dict[str, Any]:
         "config": config.values,
         "space": objective.searched_space().dimensions,
         "seeds": objective.seeds,
-        **asdict(objective.scoring),
+        **{key: value for key, value in vars(objective.scoring).items() if key != "function"},
     }
     return json.loads(json.dumps(definition))  # As it will come back from the database.
 
@@ -54,8 +53,8 @@ def read_definition(study: optuna.Study, folder: Path) -> dict[str, Any] | None:
     return stored
 
 
-def record_or_compare(study: optuna.Study, objective: Objective, folder: Path) -> None:
-    """Store the definition in a new study, and refuse an old study that has another."""
+def record_or_compare(study: optuna.Study, objective: Objective, folder: Path) -> dict[str, Any]:
+    """Store the definition in a new study, and refuse an old study that has another. Returns the stored one."""
     ours, name = definition_of(objective), study.study_name
     if ATTRIBUTE not in study.user_attrs:
         if study.get_trials(deepcopy=False) or study.direction.name.lower() != objective.direction:
@@ -63,8 +62,9 @@ def record_or_compare(study: optuna.Study, objective: Objective, folder: Path) -
         study.set_user_attr(ATTRIBUTE, {"format_version": FORMAT_VERSION, **ours})
     stored = read_definition(study, folder) or {}
     if changes := list(differences({key: stored[key] for key in ours}, ours)):
-        own_files = shlex.join(["-conf", str(folder / "start.yml"), "--space", str(folder / "space.yml")])
+        own_files = shell_command(["-conf", folder / "start.yml", "--space", folder / "space.yml"])
         raise ValueError(
             f"The study {name} was started with other settings: {'; '.join(changes)}. "
             f"Start a new one with --study-name, or go back to them (its own config and space: {own_files})."
         )
+    return stored

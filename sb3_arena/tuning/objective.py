@@ -1,6 +1,7 @@
 """The parts that fit a plain `study.optimize`: an objective, and a pruning callback for models of your own."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count
-from sb3_arena.tuning.options import SEEDS_PER_STAGE
-from sb3_arena.tuning.scoring import Checkpoints, Scoring, TrialRunner, check_tunable
+from sb3_arena.tuning.options import COSTS, SEEDS_PER_STAGE
+from sb3_arena.tuning.scoring import Checkpoints, ObjectiveFunction, Scoring, TrialRunner, check_tunable
 from sb3_arena.tuning.space import SHIPPED, Space, SpaceSource, flattened, is_within, load_space, look_up
 from sb3_arena.zoo.configs.config import Config, env_changes, load_config
-from sb3_arena.zoo.runs.evaluation import evaluate
+from sb3_arena.zoo.results.evaluate import evaluate
 from sb3_arena.zoo.runs.experiment import Experiment
 
 
@@ -28,7 +29,10 @@ class Objective:
     :param env_kwargs: laid over the config's, and kept out of the search too.
     :param n_timesteps: the budget of a run. None is the config's.
     :param space: a YAML file, the name of a shipped space or a mapping. None is the algorithm's default space.
-    :param objective: "score", or the "steps" or "episodes" to reach `target_score`. None is "steps" if that is given.
+    :param objective: "score"; the "steps" or "episodes" to reach `target_score`; a metric, such as a monitor keyword
+        or "team/NAME"; or a function, or its "module:name", from a trained model and its final `Evaluation` to a
+        number. None is "steps" if there is a target, and else "score".
+    :param direction: "maximize" or "minimize", for a metric or a function. None maximises them.
     :param target_score: a run ends once an evaluation reaches it.
     :param n_seeds: runs in a trial.
     :param seed: every trial's seeds count up from this one.
@@ -47,7 +51,8 @@ class Objective:
         env_kwargs: Mapping[str, Any] | None = None,
         n_timesteps: int | None = None,
         space: SpaceSource = None,
-        objective: str | None = None,
+        objective: str | ObjectiveFunction | None = None,
+        direction: str | None = None,
         target_score: float | None = None,
         n_seeds: int = 3,
         seed: int = 0,
@@ -57,12 +62,9 @@ class Objective:
     ) -> None:
         check_count("--n-seeds", n_seeds, most=SEEDS_PER_STAGE)
         check_count("--seed", seed, least=0, most=2**31 - 1)
-        if n_evaluations is None:
-            n_evaluations = 4 if target_score is None else 50
-        objective = objective or ("score" if target_score is None else "steps")
-        self.scoring = Scoring(objective, target_score, eval_episodes, n_evaluations)
+        self.scoring = Scoring.of(objective, target_score, eval_episodes, n_evaluations, direction)
         #: For `optuna.create_study`.
-        self.direction = self.scoring.direction
+        self.direction: Any = self.scoring.direction
         fixed = {**(hyperparams or {}), **env_changes(env_kwargs)}
         budget = {} if n_timesteps in (None, -1) else {"n_timesteps": n_timesteps}
         self.config = load_config(algo, env_id, conf_file, {**fixed, **budget})
@@ -74,6 +76,8 @@ class Objective:
 
         with global_generators_kept(), Experiment(self.config, seed, device=device) as start:
             start.build()
+            if self.scoring.metrics:
+                _check_metric(start, self.scoring)
             if self.space is not None:
                 for key, fault in self.space.without(self.left_out).faults(partial(_build_beside, start)):
                     if space is not None:
@@ -84,10 +88,15 @@ class Objective:
                 self.start_params = self.space.params_near(lambda key: _setting(start, key))
 
     def __call__(self, trial: optuna.Trial) -> float:
+        """Draw the trial's values from the space, and `score` them."""
         return self.score(trial, self.searched_space().suggest(trial))
 
     def score(self, trial: optuna.Trial, values: Mapping[str, Any]) -> float:
-        """Train with `values` laid over the config, reporting to the study's pruner on the way."""
+        """Train with `values` laid over the config, reporting to the study's pruner on the way.
+
+        :param trial: of a study with our `direction`.
+        :param values: config keys, as for `hyperparams`.
+        """
         if trial.study.direction.name.lower() != self.direction:
             raise ValueError(f"This objective needs a study made with direction={self.direction!r}.")
 
@@ -103,14 +112,30 @@ class Objective:
         return outcome.value
 
     def config_of(self, trial: optuna.trial.FrozenTrial) -> Config:
-        """The config that a trial ran."""
+        """The config that a trial ran.
+
+        :param trial: one that `score` has scored.
+        """
         return self.config.overlay(trial.user_attrs["values"])
 
     def searched_space(self) -> Space:
+        """The space, less the keys that are left out. It is an error if none remains."""
         space = self.space or load_space(self.config)
         if not space.dimensions:
             raise ValueError("Every key of the space is fixed, so there is nothing to search. Give fewer -params.")
         return space
+
+
+def _check_metric(start: Experiment, scoring: Scoring) -> None:
+    """A slip in its name should cost an episode, not a run."""
+    if nearest := get_close_matches(scoring.objective, ["score", *COSTS], n=1):
+        hint = f"Did you mean --objective {nearest[0]}?"
+    else:
+        hint = "--objective takes score, steps, episodes, a metric or MODULE:FUNCTION."
+    try:
+        scoring.by_objective(start.evaluate(1, metrics=scoring.metrics))
+    except ValueError as error:
+        raise ValueError(f"{error} {hint}") from error
 
 
 def _fixed_keys(space: Space, fixed: Iterable[str]) -> Iterator[str]:
@@ -140,12 +165,13 @@ def _setting(start: Experiment, key: str) -> Any:
 class PruningCallback(Checkpoints):
     """Reports any SB3 model's score to a trial, and raises `optuna.TrialPruned` out of `learn` if it is hopeless.
 
-    :param trial: of a study that maximises.
+    :param trial: of a study that maximises, unless there is a `metric`.
     :param eval_env: a monitored env, such as `make_vec_env` gives, with the training env's wrappers.
     :param eval_freq: in timesteps, whatever the number of parallel envs.
     :param n_eval_episodes: episodes in an evaluation.
     :param deterministic: False samples the actions.
     :param seed: picks the episodes, which are the same in each evaluation.
+    :param metric: what to report in place of the score, such as a monitor keyword.
     """
 
     def __init__(
@@ -156,22 +182,27 @@ class PruningCallback(Checkpoints):
         n_eval_episodes: int = 20,
         deterministic: bool = True,
         seed: int = 0,
+        metric: str | None = None,
     ) -> None:
         super().__init__(eval_freq, self._report)
         check_count("eval_freq", eval_freq)
         check_count("n_eval_episodes", n_eval_episodes)
         if not isinstance(eval_env, VecEnv):
             raise ValueError(f"eval_env must be a VecEnv, such as make_vec_env gives, not {eval_env!r}.")
-        if trial.study.direction.name != "MAXIMIZE":
+        if metric is None and trial.study.direction.name != "MAXIMIZE":
             raise ValueError("PruningCallback reports scores, so it needs a study made with direction='maximize'.")
-        self.trial, self.eval_env = trial, eval_env
+        self.trial, self.eval_env, self.metric = trial, eval_env, metric
         self.n_eval_episodes, self.deterministic, self.seed = n_eval_episodes, deterministic, seed
 
     def evaluate(self) -> float:
-        """The model's mean score as it is now. After `learn`, this is the trial's value."""
+        """The model's mean score, or metric, as it is now. After `learn`, this is the trial's value."""
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, self.eval_env)
-        return evaluate(self.model, self.eval_env, self.n_eval_episodes, self.deterministic, self.seed).mean
+        metrics = [self.metric] if self.metric else []
+        result = evaluate(
+            self.model, self.eval_env, self.n_eval_episodes, self.deterministic, self.seed, metrics=metrics
+        )
+        return (result.scored_by(self.metric) if self.metric else result).mean
 
     def _report(self, step: int) -> bool:
         self.trial.report(self.evaluate(), step)

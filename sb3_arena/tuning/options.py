@@ -6,15 +6,19 @@ from pathlib import Path
 
 from sb3_arena.common.checks import check_choice, check_count, check_number
 
-OBJECTIVES = ("score", "steps", "episodes")
+#: The objectives that count what it takes to reach a target score.
+COSTS = ("steps", "episodes")
+DIRECTIONS = ("maximize", "minimize")
 SAMPLERS = ("tpe", "random")
 PRUNERS = ("leaders", "median", "halving", "none")
-#: The search, the choice among its best and the winner's figure each have this many seeds to themselves.
+#: The search, the choice among its best and the winner's measurement each have this many seeds to themselves.
 SEEDS_PER_STAGE = 500
 
 
 @dataclass(frozen=True)
 class Options:
+    """One field for each of those flags. `tune` documents them."""
+
     n_trials: int = 50
     timeout: float | None = None
     n_jobs: int = 1

@@ -27,13 +27,15 @@ def importances(order: list[FrozenTrial]) -> dict[str, float]:
     return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
-def draw_plots(folder: Path, order: list[FrozenTrial], scoring: Scoring, what: str, start: float) -> None:
+def draw_plots(folder: Path, order: list[FrozenTrial], scoring: Scoring, start: float) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(STYLE):
         history, importance = (Figure((7, 4.2), layout="constrained") for _ in range(2))
-        _draw_history(history.add_subplot(title=folder.name, xlabel="Trial", ylabel=what), order, scoring, start)
+        _draw_history(
+            history.add_subplot(title=folder.name, xlabel="Trial", ylabel=scoring.title), order, scoring, start
+        )
         _draw_importance(importance.add_subplot(title=folder.name, xlabel="Importance"), order)
         for name, figure in ("history", history), ("importance", importance):
             with atomic_write(folder / f"{name}.png") as file:
@@ -52,7 +54,7 @@ def _draw_history(axes: Any, order: list[FrozenTrial], scoring: Scoring, start: 
     axes.step([*numbers, max(trial.number for trial in order)], [*best, best[-1]], where="post", label="best so far")
     if math.isfinite(start):
         axes.axhline(start, color="0.2", linestyle="--", linewidth=1, label="starting config")
-    axes.set_yscale("linear" if scoring.objective == "score" or min(values) <= 0 else "log")
+    axes.set_yscale("linear" if scoring.target_score is None or min(values) <= 0 else "log")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.25)
     axes.figure.legend(loc="outside lower center", ncols=4, fontsize="small", frameon=False)

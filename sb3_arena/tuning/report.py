@@ -1,10 +1,9 @@
-"""What a study leaves behind: the winner's config, its honest figure, the table of trials and the plots."""
+"""What a study leaves behind: the winner's config, its value on fresh seeds, the table of trials and the plots."""
 
 import csv
 import io
 import json
 import math
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.files import atomic_write
+from sb3_arena.common.shell import shell_command
 from sb3_arena.common.statistics import margin_of_error
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.plots import draw_plots
@@ -62,18 +62,26 @@ class Measurement:
         is_cost = any(run["end"] in ("reached", "missed") for run in self.runs)
         return max(low, 0) if is_cost else low, high
 
-    def gains_over(self, other: Self, scoring: Scoring) -> list[float]:
+    def improvements_over(self, other: Self, scoring: Scoring) -> list[float]:
         return [scoring.merit(ours - theirs) for ours, theirs in zip(self.values, other.values, strict=True)]
 
     def __str__(self) -> str:
         ends = Counter(run["end"] for run in self.runs) + Counter(failed=len(self.seeds) - len(self.runs))
         bad = "".join(f", {ends[end]} {end}" for end in ("missed", "diverged", "failed") if ends[end])
-        return _figure(self.mean, *self.interval) + bad
+        return _with_interval(self.mean, *self.interval) + bad
 
 
 @dataclass(frozen=True)
 class Result:
-    """`best` and `start` are measured on seeds that decided nothing; `finalists` on those that chose the winner."""
+    """A finished study.
+
+    :param folder: where its files are.
+    :param study: Optuna's, with every trial.
+    :param config: the winner's.
+    :param best: the winner, on seeds that decided nothing.
+    :param start: the starting config, on those seeds.
+    :param finalists: the starting config and the best trials, on the seeds that chose the winner.
+    """
 
     folder: Path
     study: optuna.Study
@@ -90,20 +98,22 @@ def _interval(values: list[float]) -> tuple[float, float]:
 
 
 def _number(value: float) -> str:
+    if 0 < abs(value) < 0.1:  # A metric may be of any size.
+        return f"{value:.2g}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.2f}"
 
 
-def _figure(mean: float, low: float, high: float) -> str:
+def _with_interval(mean: float, low: float, high: float) -> str:
     return f"{_number(mean)} ({_number(low)} to {_number(high)})"
 
 
-def _trial_figure(value: float, runs: list[Run]) -> str:
-    """A final score comes with its 95% interval: over the seeds or, with only one, over its episodes."""
-    scores = [run["score"] for run in runs if run["end"] == "finished"]
+def _trial_value(value: float, runs: list[Run]) -> str:
+    """A final value comes with its 95% interval: over the seeds or, with only one, over its episodes."""
+    scores = [run.get("value", run["score"]) for run in runs if run["end"] == "finished"]
     margin = margin_of_error(np.array(scores)) if len(scores) > 1 else runs[0].get("margin")
     if margin is None or len(scores) < len(runs):
         return _number(value)
-    return _figure(value, value - margin, value + margin)
+    return _with_interval(value, value - margin, value + margin)
 
 
 def _text(value: Any) -> str:
@@ -130,7 +140,7 @@ def describe_trial(trial: FrozenTrial, outcome: Outcome) -> str:
     elif outcome.pruned:
         verdict = f"pruned at {_number(outcome.value)}"
     else:
-        verdict = _trial_figure(outcome.value, outcome.runs)
+        verdict = _trial_value(outcome.value, outcome.runs)
     values = " ".join(f"{key}:{_text(value)}" for key, value in trial.user_attrs["values"].items())
     return f"Trial {trial.number}: {verdict:<28} {values}"
 
@@ -152,7 +162,7 @@ def _replay(objective: Objective, config: Config, path: Path, runs: list[Run], p
         "--device": None if objective.device == "auto" else objective.device,
     }
     words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
-    command = shlex.join(["sb3-arena", "train", *words, *(["--gym-packages", *packages] if packages else [])])
+    command = shell_command(["sb3-arena", "train", *words, *(["--gym-packages", *packages] if packages else [])])
     if run is None:
         return f"Train it with:\n  {command}"
     claim = f"reaches the target in {run['steps']:,} steps" if run["end"] == "reached" else f"scores {run['score']:.2f}"
@@ -190,12 +200,14 @@ def _verdict(result: Result, scoring: Scoring) -> list[str]:
         if scoring.objective == "score" and any(each.mean == result.finalists[0].mean for each in result.finalists[1:]):
             lines.append("It ties with a trial. If that is the task's ceiling, tune for speed with --target-score.")
     elif math.isfinite(best.mean) and math.isfinite(start.mean):
-        gains = best.gains_over(start, scoring)
-        low, high = _interval(gains)
+        improvements = best.improvements_over(start, scoring)
+        low, high = _interval(improvements)
         doubt = "" if low > 0 else ". It did not hold up" if high < 0 else ", which could be luck"
-        lines.append(f"Gain over the starting config: {_figure(fmean(gains), low, high)}{doubt}.")
+        lines.append(f"Improvement over the starting config: {_with_interval(fmean(improvements), low, high)}{doubt}.")
     if counts := [run["episodes"] for run in best.runs if "episodes" in run]:
         lines.append(f"The winner's runs were scored on {sum(counts):,} episodes in all.")
+    if scoring.objective != "score" and (scores := [run["score"] for run in best.runs if "value" in run]):
+        lines.append(f"Their mean score was {_number(fmean(scores))}.")  # type: ignore[arg-type]
     if any(run["end"] == "missed" for run in best.runs + start.runs):
         lines.append("A run that missed the target counts as two to three times the budget of steps.")
     return lines
@@ -208,16 +220,15 @@ def write_report(result: Result, objective: Objective, order: list[FrozenTrial],
     trials = [trial for trial in result.study.get_trials(deepcopy=False) if "seeds" in trial.user_attrs]
     _write_trials(folder / "trials.csv", trials, keys)
 
-    what = "final score" if scoring.target_score is None else f"{scoring.objective} to reach {scoring.target_score:g}"
     counts = ", ".join(f"{count} {state}" for state, count in Counter(map(_state, trials)).most_common())
     top = [trial for trial in order[:N_SHOWN] if _state(trial) == "complete"]
     rows = [
-        [t.number, _trial_figure(t.values[0], t.user_attrs["runs"]), *(_text(t.user_attrs["values"][k]) for k in keys)]
+        [t.number, _trial_value(t.values[0], t.user_attrs["runs"]), *(_text(t.user_attrs["values"][k]) for k in keys)]
         for t in top
     ]
     seeds = result.finalists[0].seeds
     lines = [
-        f"Trials: {counts}. The best by {what}, on the seeds that they were picked on:",
+        f"Trials: {counts}. The best by {scoring.title}, on the seeds that they were picked on:",
         _table([["trial", scoring.objective, *keys], *rows]),
         f"\nFinalists on seeds {seeds[0]} to {seeds[-1]}, with the 95% interval of each mean:",
         _table((each.name, each) for each in result.finalists),
@@ -230,5 +241,5 @@ def write_report(result: Result, objective: Objective, order: list[FrozenTrial],
         file.write(f"{text}\n".encode())
     if find_spec("matplotlib") is None:
         return f'{text}\nFiles: {folder}. For the plots, pip install "sb3_arena[media]" and run the same command.'
-    draw_plots(folder, order, scoring, what, result.finalists[0].mean)
+    draw_plots(folder, order, scoring, result.finalists[0].mean)
     return f"{text}\nFiles: {folder} (best.yml, report.txt, trials.csv, history.png, importance.png)"

@@ -26,7 +26,7 @@ def is_whole(trial: FrozenTrial) -> bool:
     return trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])
 
 
-def pruning_bars(trials: list[FrozenTrial], scoring: Scoring, pruner: str) -> dict[int, float]:
+def pruning_thresholds(trials: list[FrozenTrial], scoring: Scoring, pruner: str) -> dict[int, float]:
     """For each step at which trials report, the worst value that carries on.
 
     Optuna's own pruners judge a trial by its best report so far, so one lucky seed would shield all that follow.
@@ -36,11 +36,11 @@ def pruning_bars(trials: list[FrozenTrial], scoring: Scoring, pruner: str) -> di
         return {}
     leaders = heapq.nlargest(N_LEADERS, complete, key=lambda trial: scoring.merit(trial.values[0]))
     rivals, share = {"leaders": (leaders, 0.0), "median": (complete, 0.5), "halving": (trials, 0.5)}[pruner]
-    bars = {}
+    thresholds = {}
     for step in leaders[0].intermediate_values:
         merits = [scoring.merit(t.intermediate_values[step]) for t in rivals if step in t.intermediate_values]
-        bars[step] = scoring.merit(float(np.quantile(merits, share, method="lower")))
-    return bars
+        thresholds[step] = scoring.merit(float(np.quantile(merits, share, method="lower")))
+    return thresholds
 
 
 def ranked(trials: list[FrozenTrial], scoring: Scoring) -> list[FrozenTrial]:
@@ -60,13 +60,13 @@ class Search:
     def __init__(self, objective: Objective, options: Options) -> None:
         self.objective, self.options, self.space = objective, options, objective.searched_space()
         self.deadline = time.monotonic() + (options.timeout or math.inf)
-        self.bars: dict[int, float] = {}
+        self.thresholds: dict[int, float] = {}
         self.is_exhausted = False
         self._copy = optuna.create_study(direction=objective.direction)
         self._copied: set[int] = set()
 
     def propose(self, trials: list[FrozenTrial]) -> FrozenTrial | None:
-        self.bars = pruning_bars(trials, self.objective.scoring, self.options.pruner)
+        self.thresholds = pruning_thresholds(trials, self.objective.scoring, self.options.pruner)
         n_failed = sum(trial.state == TrialState.FAIL for trial in trials)
         is_broken = n_failed >= FAILURES_BEFORE_GIVING_UP and not any(trial.values for trial in trials)
         if is_broken or self.is_exhausted or len(trials) >= self.options.n_trials or time.monotonic() > self.deadline:

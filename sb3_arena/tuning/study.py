@@ -19,13 +19,13 @@ from sb3_arena.common.signals import stop_signals_handled_by
 from sb3_arena.tuning.database import Database
 from sb3_arena.tuning.definition import read_definition, record_or_compare
 from sb3_arena.tuning.ledger import Ledger, Proposer, identity, new_trial
-from sb3_arena.tuning.migration import settings_of_format_1
+from sb3_arena.tuning.migration import fresh_study_name, settings_of_old_study
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.options import SEEDS_PER_STAGE, Options
 from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_report, write_trial
 from sb3_arena.tuning.scoring import Scoring
 from sb3_arena.tuning.search import Search, is_whole, ranked
-from sb3_arena.tuning.workers import Workers
+from sb3_arena.tuning.workers import TrialWorkers
 from sb3_arena.zoo.configs.classes import import_packages
 from sb3_arena.zoo.configs.env_ids import folder_name, full_id
 
@@ -33,9 +33,25 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def tune(algo: str, env_id: str, **settings: Any) -> Result:
-    """Run or resume a study. `settings` are the command's flags, such as `n_trials=50` or `space="space.yml"`.
+    """Run or resume a study: search, choose among the best trials on fresh seeds, and measure the winner on others.
 
-    They are the keyword arguments of `Objective` and the fields of `Options`.
+    :param algo: a name such as "cem" or "ppo".
+    :param env_id: what `make_vec_env` takes.
+    :param settings: the arguments of `Objective`, which say what to search for, and those below.
+    :param n_trials: in the whole study, over all calls (50).
+    :param timeout: start no trial after this many seconds (None).
+    :param n_jobs: processes, at most one for each core; -1 is all (1).
+    :param sampler: "tpe" or "random" ("tpe").
+    :param pruner: "leaders", "median", "halving" or "none" ("leaders").
+    :param n_startup_trials: random trials before TPE takes over (10).
+    :param n_finalists: trials to run again on fresh seeds (3).
+    :param n_final_seeds: seeds to choose among those on, and as many again to measure the winner on (10).
+    :param log_folder: the files go in `studies/NAME` under it ("logs").
+    :param study_name: None is "ALGO-ENV".
+    :param storage: a `.db` file, or a database's URL. None is `study.db` in the study's folder.
+    :param lost_after: seconds without a heartbeat before another command's trial is run again (20).
+    :param gym_packages: modules to import first, which register envs (none).
+    :param verbose: 0 prints only errors (1).
     """
     with open_study(algo, env_id, **settings) as study:
         return study.run()
@@ -61,7 +77,7 @@ def open_study(algo: str, env_id: str, must_exist: bool = False, /, **settings: 
                 raise ValueError(f"There is no study {name} in {database.shown}. Repeat the flags that made it.")
             if earlier and (definition := read_definition(earlier, folder)):
                 given = {key: value for key, value in settings.items() if value is not None}
-                settings = settings_of_format_1(definition, folder) | given
+                settings = settings_of_old_study(definition, folder) | given
             yield Study(Objective(algo, env_id, **settings), options, database, name, folder)
 
 
@@ -73,9 +89,9 @@ class Study:
         self.space = objective.searched_space()
         self.ledger = Ledger(database, name, objective.direction)
         with database.locked():
-            record_or_compare(self.ledger.study, objective, folder)
+            definition = record_or_compare(self.ledger.study, objective, folder)
         # Fresh runs are a study too, so they are shared, retried and kept just as trials are.
-        self.fresh_ledger = Ledger(database, f"{name}, fresh seeds", objective.direction)
+        self.fresh_ledger = Ledger(database, fresh_study_name(name, definition), objective.direction)
         self.n_jobs = usable_cores() if options.n_jobs == -1 else min(options.n_jobs, usable_cores())
         self._errors_shown: set[str] = set()
         self._is_stopping = False
@@ -92,7 +108,7 @@ class Study:
         for key, reason in self.objective.left_out.items():
             self.say(f"Not searching {key}: {reason}")
         self.say(f"Study: {self.ledger.study.study_name} in {self.database.shown}")
-        with self._signals_put_off(), Workers(self.n_jobs, self.objective, options.gym_packages) as workers:
+        with self._signals_put_off(), TrialWorkers(self.n_jobs, self.objective, options.gym_packages) as workers:
             trials = self.search(workers)
             order = ranked(trials, self.objective.scoring)
             if not any(map(is_whole, trials)):
@@ -122,7 +138,7 @@ class Study:
         if self._is_stopping:  # It came after the last look.
             raise KeyboardInterrupt
 
-    def search(self, workers: Workers) -> list[FrozenTrial]:
+    def search(self, workers: TrialWorkers) -> list[FrozenTrial]:
         search = Search(self.objective, self.options)
         if earlier := sum(trial.state.is_finished() for trial in self.ledger.trials()):
             self.say(f"Carrying on from {earlier} finished trials")
@@ -138,7 +154,7 @@ class Study:
             raise ValueError(f"There is no trial {number}. The study has {len(trials)}, counted from 0.")
         print(write_trial(trials[number], self.objective, self.folder, self.options.gym_packages))
 
-    def _measure(self, workers: Workers, trials: list[FrozenTrial | None], stage: int) -> list[Measurement]:
+    def _measure(self, workers: TrialWorkers, trials: list[FrozenTrial | None], stage: int) -> list[Measurement]:
         """Run each trial's config, or for None the starting one, on the seeds of this stage."""
         first = self.objective.seeds[0] + stage * SEEDS_PER_STAGE
         seeds = range(first, first + self.options.n_final_seeds)
@@ -161,7 +177,7 @@ class Study:
             for trial, values in zip(trials, changes, strict=True)
         ]
 
-    def _work(self, ledger: Ledger, workers: Workers, propose: Proposer, search: Search | None = None) -> None:
+    def _work(self, ledger: Ledger, workers: TrialWorkers, propose: Proposer, search: Search | None = None) -> None:
         """Keep the workers busy until no command has a trial left to start or to finish."""
         last_beat = time.monotonic()
         try:
@@ -169,10 +185,10 @@ class Study:
                 if self._is_stopping:
                     raise KeyboardInterrupt
                 while len(workers.busy) < workers.size and (trial := ledger.claim(propose)):
-                    workers.give(trial, search.bars if search else None)
+                    workers.start(trial, search.thresholds if search else None)
                 if not workers.busy and not ledger.others_running:
                     return
-                for trial, outcome in workers.results(_SECONDS_BETWEEN_LOOKS):
+                for trial, outcome in workers.outcomes(_SECONDS_BETWEEN_LOOKS):
                     if outcome.died and self._is_stopping:  # The same signal has ended the worker.
                         continue
                     is_retried = ledger.finish(trial, outcome)
@@ -198,8 +214,8 @@ def choose(finalists: list[Measurement], scoring: Scoring) -> Measurement:
     start, best = finalists[0], max(finalists, key=lambda each: scoring.merit(each.mean))
     if not math.isfinite(start.mean):
         return best
-    gains = best.gains_over(start, scoring)
-    return best if fmean(gains) > stdev(gains) / math.sqrt(len(gains)) else start
+    improvements = best.improvements_over(start, scoring)
+    return best if fmean(improvements) > stdev(improvements) / math.sqrt(len(improvements)) else start
 
 
 def _why_no_winner(trials: list[FrozenTrial]) -> str:
