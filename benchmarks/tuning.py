@@ -1,11 +1,13 @@
 """The tuner beside rl_zoo3's, its cost and its scaling, and CEM on Ray."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import chdir, closing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir, closing, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,15 +16,25 @@ import numpy as np
 import optuna
 
 from benchmarks.harness import in_processes, seeds, table
+from benchmarks.records import Records
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.cem import RayWorkers
+from sb3_arena.common.statistics import margin_of_error
 from sb3_arena.common.threads import torch_threads
+from sb3_arena.rl_zoo import launch, register
 from sb3_arena.tuning import load_space, tune
 from sb3_arena.tuning.scoring import TrialRunner
 from sb3_arena.tuning.search import Search
 from sb3_arena.zoo import Config, Experiment, load_config
 
-SEARCH_SECONDS = 35
+RACES = Records("tuning_races", "env steps tuner seed", "cpu_seconds trials score")
+#: CEM gets far fewer steps than its shipped configs are made for, so that there is something to find.
+RACE_TASKS = {"CartPole-v1": 3_000, "Acrobot-v1": 20_000}
+ZOO_FLAGS = {
+    "rl_zoo3": "",
+    "rl_zoo3, evaluating as ours does": "--eval-episodes 40 --n-eval-envs 40 --n-evaluations 4",
+}
+N_RACES = 5
 
 
 def final_score(algo: str, env_id: str, values: dict, seed: int) -> float:
@@ -36,44 +48,100 @@ def timed_score(*run) -> tuple[float, float]:
     return final_score(*run), time.perf_counter() - start
 
 
-def race(env_id: str = "Acrobot-v1", budget: int = 300_000) -> str:
-    """Both commands start together on a core each, and the zoo's is stopped when ours has written its last file."""
-    flags = f"--algo cem --env {env_id} -n {budget} --n-trials 100000 --study-name race"
-    ours = f"-m sb3_arena tune {flags} --timeout {SEARCH_SECONDS}"
-    theirs = f"-m sb3_arena zoo train {flags} --optimize --num-threads 1 --storage sqlite:///zoo.db"
-    quiet = {"stdout": subprocess.DEVNULL, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        start = time.perf_counter()
-        with subprocess.Popen([sys.executable, *theirs.split()], stderr=subprocess.DEVNULL, **quiet) as zoo:
-            try:
-                subprocess.run([sys.executable, *ours.split()], check=True, **quiet)
-            finally:
-                zoo.kill()
-        wall = time.perf_counter() - start
-        zoo_study = optuna.load_study(study_name="race", storage="sqlite:///zoo.db")
-        trials = optuna.load_study(study_name="race", storage="sqlite:///logs/studies/race/study.db").trials
-        zoo_trials = [trial for trial in zoo_study.trials if trial.state.is_finished()]
-        shipped = load_config("cem", env_id, hyperparams={"n_timesteps": budget})
-        zoo_winner = shipped.overlay(load_space(shipped).values(zoo_study.best_params))
-        winners = load_config("cem", env_id, "logs/studies/race/best.yml"), zoo_winner, shipped
-    calls = [(config.algo, env_id, config.values, seed) for config in winners for seed in seeds(10)]
-    scores = [
-        f"{x.mean():.1f} (worst seed {x.min():.1f})" for x in np.reshape(in_processes(final_score, calls), (3, -1))
-    ]
-    our_runs = sum(run["end"] == "finished" for trial in trials for run in trial.user_attrs["runs"])
-    zoo_runs = sum(trial.state.name == "COMPLETE" for trial in zoo_trials)
-    rows = [
-        ("`sb3-arena tune`", len(trials), our_runs, scores[0]),
-        ("rl_zoo3's `--optimize`", len(zoo_trials), zoo_runs, scores[1]),
-        ("None: the starting config", "", "", scores[2]),
-    ]
+def cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+def our_study(env_id: str, steps: int, seed: int) -> tuple[dict, int, float]:
+    """The winner's config, the number of trials and the CPU seconds."""
+    start = cpu_seconds()
+    result = tune("cem", env_id, n_timesteps=steps, seed=seed, verbose=0)
+    return result.config.values, len(result.study.trials), cpu_seconds() - start
+
+
+def zoo_study(env_id: str, steps: int, seed: int, flags: str, seconds: float) -> tuple[dict, int, float]:
+    register()
+    start, optimize = cpu_seconds(), optuna.Study.optimize
+
+    def stop_in_time(study, _trial):
+        if cpu_seconds() - start > seconds:
+            study.stop()
+
+    def until_time_is_up(study, *args, **kwargs):
+        optimize(study, *args, callbacks=[stop_in_time], **kwargs)
+        raise SystemExit  # Its plots would open a browser.
+
+    command = f"--algo cem --env {env_id} -n {steps} --seed {seed} --optimize --n-trials 100000 --num-threads 1 {flags}"
+    with mock.patch.object(optuna.Study, "optimize", until_time_is_up), suppress(SystemExit):
+        launch("train", f"{command} --study-name race --storage sqlite:///zoo.db".split())
+    used = cpu_seconds() - start
+    study = optuna.load_study(study_name="race", storage="sqlite:///zoo.db")
+    shipped = load_config("cem", env_id, hyperparams={"n_timesteps": steps})
+    return shipped.overlay(load_space(shipped).values(study.best_params)).values, len(study.trials), used
+
+
+def _quietly(function, *arguments):
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), open(os.devnull, "w") as nowhere:
+        with redirect_stdout(nowhere), redirect_stderr(nowhere), torch_threads(1):
+            optuna.logging.disable_default_handler()
+            return function(*arguments)
+
+
+def alone(function, *arguments):
+    """In a fork, which has our imports and keeps rl_zoo3's patches to itself."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_quietly, function, *arguments).result()
+
+
+def run_race(env_id: str, steps: int, seed: int) -> None:
+    """Ours runs with its defaults, and the zoo's then gets as many CPU seconds. A recorded result is kept."""
+
+    def entry(tuner: str, study: Callable[[], tuple[dict, int, float]]) -> dict:
+        keys = {"env": env_id, "steps": steps, "tuner": tuner, "seed": seed}
+        if not RACES.find(**keys):
+            values, n_trials, seconds = study()
+            score = float(np.mean([final_score("cem", env_id, values, fresh) for fresh in seeds(20)]))
+            RACES.put(**keys, cpu_seconds=seconds, trials=n_trials, score=score)
+        return RACES.find(**keys)[0]
+
+    entry("none", lambda: (load_config("cem", env_id, hyperparams={"n_timesteps": steps}).values, 0, 0.0))
+    seconds = entry("sb3-arena tune", partial(alone, our_study, env_id, steps, seed))["cpu_seconds"]
+    for tuner, flags in ZOO_FLAGS.items():
+        entry(tuner, partial(alone, zoo_study, env_id, steps, seed, flags, seconds))
+
+
+def race() -> str:
+    rows = []
+    for env_id, steps in RACE_TASKS.items():
+        for number in range(N_RACES):  # A study takes 1,500 seeds, and none of them scores a winner.
+            run_race(env_id, steps, 10_000 * (number + 1))
+        for tuner in "sb3-arena tune", *ZOO_FLAGS, "none":
+            found = RACES.find(env=env_id, steps=steps, tuner=tuner)
+            seconds, trials, scores = (
+                np.array([row[key] for row in found]) for key in ("cpu_seconds", "trials", "score")
+            )
+            score = f"{scores.mean():.0f}" + f" ± {margin_of_error(scores):.0f}" * (tuner != "none")
+            rows.append(
+                (
+                    env_id,
+                    f"{steps:,}",
+                    tuner,
+                    f"{seconds.mean():.1f}",
+                    f"{trials.mean():.0f}",
+                    score,
+                    f"{scores.min():.0f}",
+                )
+            )
+    header = ["Env", "Steps a run", "Tuner", "CPU seconds", "Trials", "Winner's score", "Worst study"]
     return f"""## Our tuner and rl_zoo3's
 
-Both tune CEM on our {env_id} simulator, from one config and one space, with {budget:,} steps a run. Each has one core
-for the same {wall:.0f} s. Our time includes the runs on fresh seeds, which are not counted below. Each winner is then
-trained on 10 fresh seeds, and scored on 100 episodes for each.
+Both tune CEM on our simulator of the env, with one space, TPE and SQLite, for a budget far below the shipped config's.
+Ours runs with its defaults, and its time includes its runs on fresh seeds and its plots. rl_zoo3's `--optimize` then gets
+the same CPU seconds: with its defaults, and with `{[*ZOO_FLAGS.values()][-1]}`. Imports are not
+counted. Each winner is trained on 20 fresh seeds, and scored on 100 episodes for each. Rows are means of {N_RACES} studies,
+with the 95% interval. "none" is the starting config.
 
-{table(["Tuner", "Trials", "Completed training runs", "Winner's score"], rows)}
+{table(header, rows)}
 """
 
 
