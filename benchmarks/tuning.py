@@ -81,10 +81,16 @@ def zoo_study(env_id: str, steps: int, seed: int, flags: str, seconds: float) ->
 
 
 def _quietly(function, *arguments):
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), open(os.devnull, "w") as nowhere:
-        with redirect_stdout(nowhere), redirect_stderr(nowhere), torch_threads(1):
-            optuna.logging.disable_default_handler()
-            return function(*arguments)
+    optuna.logging.disable_default_handler()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        open(os.devnull, "w") as nowhere,
+        redirect_stdout(nowhere),
+        redirect_stderr(nowhere),
+        torch_threads(1),
+    ):
+        return function(*arguments)
 
 
 def alone(function, *arguments):
