@@ -65,7 +65,9 @@ class ScoredTournament(TournamentSelection):
 def train(game: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(FIRST_SEED)
-    env = make_multi_agent_vect_envs(partial(import_module(f"mpe2.{game}").parallel_env, continuous_actions=True), N_ENVS)
+    env = make_multi_agent_vect_envs(
+        partial(import_module(f"mpe2.{game}").parallel_env, continuous_actions=True), N_ENVS
+    )
     searched = HyperparameterConfig(
         lr_actor=RLParameter(min=1e-4, max=1e-2),
         lr_critic=RLParameter(min=1e-4, max=1e-2),
@@ -80,7 +82,11 @@ def train(game: str) -> None:
             index=index,
             vect_noise_dim=N_ENVS,
             hp_config=searched,
-            net_config={"latent_dim": 64, "encoder_config": {"hidden_size": [64]}, "head_config": {"hidden_size": [64]}},
+            net_config={
+                "latent_dim": 64,
+                "encoder_config": {"hidden_size": [64]},
+                "head_config": {"hidden_size": [64]},
+            },
             batch_size=128,
             lr_actor=1e-4,
             lr_critic=1e-3,
@@ -88,7 +94,9 @@ def train(game: str) -> None:
         )  # Its defaults for the noise, gamma, tau and the actors' delay are the tutorial's.
         for index in range(POPULATION)
     ]
-    mutations = Mutations(0.2, architecture=0.2, new_layer_prob=0.2, parameters=0.2, activation=0, rl_hp=0.2, rand_seed=1)
+    mutations = Mutations(
+        0.2, architecture=0.2, new_layer_prob=0.2, parameters=0.2, activation=0, rl_hp=0.2, rand_seed=1
+    )
     with suppress(OutOfTime):
         train_multi_agent_off_policy(
             env,

@@ -56,8 +56,8 @@ class Tug(gym.Env):
 
 def test_a_target_trusts_the_lower_critic_and_nothing_after_a_termination():
     rewards, next_q_values = np.array([[1, 2], [3, 4]]), np.array([[[10, 40], [5, 5]], [[20, 30], [6, 6]]])
-    assert losses.td_targets(rewards, np.array([0.5, 0]), next_q_values, 1).tolist() == [[6, 17], [3, 4]]
-    assert losses.td_targets(rewards, np.array([0.5, 0]), next_q_values, 0.2).tolist() == [[8, 19], [3, 4]]
+    assert losses.td_targets(rewards, np.array([[0.5], [0]]), next_q_values, 1).tolist() == [[6, 17], [3, 4]]
+    assert losses.td_targets(rewards, np.array([[0.5], [0]]), next_q_values, 0.2).tolist() == [[8, 19], [3, 4]]
 
 
 def test_the_losses_by_hand():
@@ -110,15 +110,16 @@ def test_values_and_gradients_equal_those_of_one_agent_at_a_time(layout, activat
     actions = th.stack([plain_mlp(policy.actor.mu, i, observations[:, i]) for i in range(3)], 1).tanh()
     own_only = [th.where((th.arange(3) == i)[:, None], actions, actions.detach()) for i in range(3)]
     expected = th.stack([th.stack([value(c, i, own_only[i]) for i in range(3)], 1) for c in range(2)])
-    q_values = policy.critic.through_own_actions(observations, policy.actions.squash(policy.actor(observations)))
+    q_values = policy.critic.through_own_actions(observations, policy.actor(observations).tanh())
     in_arrays = in_numpy(policy.critic)(observations.numpy(), actions.detach().numpy())
     for found in q_values.detach(), in_arrays:
         np.testing.assert_allclose(np.broadcast_to(found, expected.shape), expected.detach(), atol=1e-4)
 
     # A team's one value stands for three equal ones, each with a gradient through one agent.
-    for network, scale in (policy.actor, 1), (policy.critic, 3 / q_values.shape[2]):
+    learned = policy.critic(observations, actions)
+    for network, found, scale in (policy.actor, q_values, 1), (policy.critic, learned, 3 / q_values.shape[2]):
         parameters = list(network.parameters())
-        gradients = (th.autograd.grad(each.sum(), parameters, retain_graph=True) for each in (q_values, expected))
+        gradients = (th.autograd.grad(each.sum(), parameters, retain_graph=True) for each in (found, expected))
         for gradient, reference in zip(*gradients, strict=True):
             assert reference.abs().max() > 1e-3
             np.testing.assert_allclose(scale * gradient, reference, rtol=1e-3, atol=1e-3)
@@ -361,7 +362,7 @@ def counting_replay(size, ends, terminations=(), n_steps=10):
 def by_start(replay):
     batch = replay.sample(300, opening_share=0, n_steps=3, gamma=0.5, rng=np.random.default_rng(0))
     np.testing.assert_array_equal(batch.rewards[:, 0], -batch.rewards[:, 1])
-    columns = batch.observations[:, 0, 0], batch.rewards[:, 0], batch.next_observations[:, 0, 0], batch.discounts
+    columns = batch.observations[:, 0, 0], batch.rewards[:, 0], batch.next_observations[:, 0, 0], batch.discounts[:, 0]
     return {int(start): tuple(rest) for start, *rest in zip(*columns, strict=True)}
 
 
@@ -562,7 +563,6 @@ def test_divergence_stops_with_a_message():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"env": "CartPole-v1"}, "Continuous actions"),
         ({"critic": "centralised"}, "Did you mean 'central'"),
         ({"noise_type": "ornstein_uhlenbeck"}, "Did you mean 'ornstein-uhlenbeck'"),
         ({"shared_actor": "yes"}, "shared_actor"),

@@ -41,7 +41,7 @@ def test_all_parts_of_a_transition_flip_together():
     before, after, actions = (np.tile([[1.0], [2.0]], (400, 1, 1)) for _ in range(3))
     rewards = before[..., 0].copy()
     symmetries = [Symmetry(agents=[1, 0]), Symmetry(observation_signs=[-1], action_signs=[-1])]
-    flip_at_random(symmetries, np.random.default_rng(0), [before, after], actions, rewards)
+    flip_at_random(symmetries, np.random.default_rng(0), [before, after], actions, [rewards])
     assert (before == after).all() and (before == actions).all() and (abs(before[..., 0]) == rewards).all()
     np.testing.assert_allclose(np.unique(before[:, 0], return_counts=True), [[-2, -1, 1, 2], [100] * 4], rtol=0.25)
 

@@ -1,7 +1,8 @@
 """Multi-agent DDPG: agents act on what they see alone, and learn from critics that see everything."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,20 +12,31 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import update_learning_rate
 
+from sb3_arena.common.action_parts import ActionParts
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.archive import Source
-from sb3_arena.common.checks import check_finite
-from sb3_arena.common.features import as_batch, unflatten
-from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, is_cooperative, joint_shapes
+from sb3_arena.common.checks import check_array_size, check_finite
+from sb3_arena.common.features import as_batch, check_observation_space
+from sb3_arena.common.masks import MASK_KEY
+from sb3_arena.common.multi_agent import agent_rewards, credited_rewards, declared_symmetries, is_cooperative, roster_of
+from sb3_arena.common.roster import Roster
 from sb3_arena.common.symmetry import Symmetries
 from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.maddpg import losses
-from sb3_arena.maddpg.actor_critic import CriticKind
-from sb3_arena.maddpg.migration import upgrade_format_1
+from sb3_arena.maddpg.credit import CriticKinds
+from sb3_arena.maddpg.migration import upgrade_format_1, upgrade_format_2
 from sb3_arena.maddpg.noise import PERSISTENCE, decayed, next_noise
 from sb3_arena.maddpg.policies import CnnPolicy, MlpPolicy
 from sb3_arena.maddpg.replay import Batch, JointReplay
-from sb3_arena.maddpg.settings import check_env_fits, check_settings, find_symmetries
+from sb3_arena.maddpg.settings import (
+    LONG_HORIZON,
+    affordable_buffer_size,
+    check_env_fits,
+    check_settings,
+    find_symmetries,
+    suit_horizon,
+)
+from sb3_arena.maddpg.turns import OUT, Situation, SituationReader, of_those
 from sb3_arena.networks.adam import make_optimizer
 from sb3_arena.networks.layers import in_numpy
 from sb3_arena.networks.weights import Weights
@@ -92,9 +104,20 @@ class MADDPG(ArenaAlgorithm):
         "MultiInputPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
     }
-    state_names = ("n_transitions", "largest_reward", "base_value", "noise", "episode_steps")
+    state_names = (
+        "n_transitions",
+        "largest_reward",
+        "base_value",
+        "noise",
+        "episode_steps",
+        "status",
+        "forbidden",
+        "provisional",
+        "time_limit",
+    )
     policy: MlpPolicy
     _upgrade_format_1 = staticmethod(upgrade_format_1)
+    _upgrade_format_2 = staticmethod(upgrade_format_2)
 
     def __init__(
         self,
@@ -102,19 +125,19 @@ class MADDPG(ArenaAlgorithm):
         env: GymEnv | str | None,
         learning_rate: float | Schedule = 3e-3,
         critic_learning_rate: float | Schedule | None = None,
-        buffer_size: int = 1_000_000,
+        buffer_size: int | Literal["auto"] = "auto",
         learning_starts: int = 1000,
         batch_size: int = 128,
         tau: float = 0.05,
-        gamma: float = 0.99,
-        n_steps: int = 5,
+        gamma: float | Literal["auto"] = "auto",
+        n_steps: int | Literal["auto"] = "auto",
         updates_per_step: float = 0.25,
         opening_updates: int = 0,
         opening_share: float = 0.0,
         policy_delay: int = 2,
         symmetry: Symmetries | Literal["auto"] | None = "auto",
         shared_actor: bool | Literal["auto"] = "auto",
-        critic: CriticKind = "central",
+        critic: CriticKinds = "central",
         team_reward: bool | Literal["auto"] = "auto",
         reward_scale: float | Literal["auto"] = "auto",
         saturation_penalty: float = 0.1,
@@ -152,12 +175,12 @@ class MADDPG(ArenaAlgorithm):
             support_multi_env=True,
         )
         self.critic_learning_rate = critic_learning_rate
-        self.buffer_size = buffer_size
+        self.buffer_size: Any = buffer_size
         self.learning_starts = learning_starts
         self.batch_size = batch_size
         self.tau = tau
-        self.gamma = gamma
-        self.n_steps = n_steps
+        self.gamma: Any = gamma
+        self.n_steps: Any = n_steps
         self.updates_per_step = updates_per_step
         self.opening_updates = opening_updates
         self.opening_share = opening_share
@@ -184,22 +207,33 @@ class MADDPG(ArenaAlgorithm):
         self.replay_buffer: JointReplay | None = None
         #: What "auto" means for the networks. The first env decides, and a saved model remembers.
         self.automatic = {"shared_actor": False, "team_reward": False}
+        #: The agents, with their teams and roles. A saved model remembers them.
+        self.roster: Roster
         if self.env is not None:
+            self.roster = roster_of(self.env)
             swaps = [each.swaps_agents for each in declared_symmetries(self.env)]
             self.automatic = {"shared_actor": any(swaps), "team_reward": is_cooperative(self.env)}
         if _init_setup_model:
             self._setup_model()
 
     def _setup_model(self) -> None:
+        #: The settings left to "auto" that wait for the first episodes to end, with their values until then.
+        self.provisional = {name: value for name, value in LONG_HORIZON.items() if getattr(self, name) == "auto"}
+        vars(self).update(self.provisional)
         check_settings(self)
-        self.symmetries = find_symmetries(self)
         self.set_random_seed(self.seed)
         shared_actor, team_reward = (
             self.automatic[name] if getattr(self, name) == "auto" else bool(getattr(self, name))
             for name in ("shared_actor", "team_reward")
         )
-        policy = self._make_policy(shared_actor, self.critic, team_reward, self.averaging_updates is not None)
-        self.policy = policy
+        is_averaged = self.averaging_updates is not None
+        self.policy = policy = self._make_policy(shared_actor, self.critic, team_reward, is_averaged, self.roster)
+        check_array_size(
+            "batch_size x an observation's values", self.batch_size, policy.n_agents, policy.observations.size
+        )
+        if self.buffer_size == "auto":
+            self.buffer_size = affordable_buffer_size(policy)
+        self.symmetries = find_symmetries(self)
         self.actor_optimizer, self.critic_optimizer = (
             make_optimizer(policy.optimizer_class, network.parameters(), self.lr_schedule(1), policy.optimizer_kwargs)
             for network in (policy.actor, policy.critic)
@@ -207,7 +241,13 @@ class MADDPG(ArenaAlgorithm):
         self.weights = {name: Weights(network) for name, network in policy.named_children()}
         # Unlike num_timesteps this is never reset, so that a second call of learn() does not play at random again.
         self.n_transitions = 0
-        self.largest_reward = self.base_value = 0.0
+        #: The length of the longest episode so far, while settings are `provisional`.
+        self.time_limit = 0
+        self.largest_reward = 0.0
+        self.base_value: Any = 0.0
+        #: The `Situation` of the last observations.
+        self.status: np.ndarray | None = None
+        self.forbidden: np.ndarray | None = None
         self.noise, self.episode_steps = np.zeros(0, np.float32), np.zeros(0, np.int64)
 
     def learn(
@@ -236,14 +276,17 @@ class MADDPG(ArenaAlgorithm):
         self._update_learning_rates()
         env = self.env
         assert env is not None
+        reader = SituationReader(env, self.policy.actions)
         callback.on_training_start(locals(), globals())
 
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
-            buffer_actions = self._explore()
+            situation = Situation(self.status, self.forbidden)
+            buffer_actions = self._explore(situation)
             actions = self.policy.actions.to_env(buffer_actions)
             new_obs, rewards, dones, infos = env.step(actions)
-            self._remember(buffer_actions, new_obs, rewards, dones, infos)
+            reached, (self.status, self.forbidden) = reader.after_step(situation, new_obs, infos, dones)
+            self._remember(situation, buffer_actions, reached, new_obs, rewards, dones, infos)
             self.num_timesteps += env.num_envs
             self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
 
@@ -267,34 +310,49 @@ class MADDPG(ArenaAlgorithm):
         :param gradient_steps: how many updates of the critics to make.
         :param batch_size: transitions in each.
         """
-        policy, weights = self.policy, self.weights
+        weights = self.weights
         self._update_learning_rates()
-        penalty = self._faded(self.saturation_penalty, self.final_saturation_penalty, self.saturation_half_life)
-        with policy.updating(batch_size * weights["critic"].count):
+        with self.policy.updating(batch_size * weights["critic"].count):
             for _ in range(gradient_steps):
                 batch = self._sample(batch_size)
-                observations, actions = self._tensor(batch.observations), self._tensor(batch.actions)
-
-                # Targets need no gradient, so they are worked out in numpy, which is quicker.
-                next_actions = policy.actions.squash(in_numpy(policy.actor_target)(batch.next_observations), np)
-                next_q_values = in_numpy(policy.critic_target)(batch.next_observations, self._smoothed(next_actions))
-                targets = losses.td_targets(batch.rewards, batch.discounts, next_q_values, self.pessimism)
-
-                critic_loss = losses.critic_loss(policy.critic(observations, actions), self._tensor(targets))
-                self._descend("critic", critic_loss, self.critic_optimizer)
+                self._descend("critic", self._critic_loss(batch), self.critic_optimizer)
                 weights["critic_target"].follow(weights["critic"], self.tau)
 
                 self._n_updates += 1
                 if self._n_updates % self.policy_delay == 0:
-                    outputs = policy.actor(observations)
                     with weights["critic"].frozen():
-                        q_values = policy.critic.through_own_actions(observations, policy.actions.squash(outputs))
-                        actor_loss = losses.actor_loss(q_values, policy.actions.saturation(outputs), penalty)
-                        self._descend("actor", actor_loss, self.actor_optimizer)
+                        self._descend("actor", self._actor_loss(batch), self.actor_optimizer)
                     weights["actor_target"].follow(weights["actor"], self.tau)
                     if self.averaging_updates:
                         weights["actor_average"].follow(weights["actor"], self._averaging_share())
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _critic_loss(self, batch: Batch) -> th.Tensor:
+        policy, after = self.policy, batch.next_situation
+        # Targets need no gradient, so they are worked out in numpy, which is quicker.
+        next_outputs = in_numpy(policy.actor_target)(batch.next_observations)
+        next_actions = policy.actions.noisy(
+            next_outputs, self._target_noise(len(next_outputs)), after.forbidden, self.rng
+        )
+        next_q_values = in_numpy(policy.critic_target)(batch.next_observations, of_those(after.acting, next_actions))
+        next_q_values = policy.credit.inherited(next_q_values, after.in_play)
+        targets = losses.td_targets(batch.rewards, batch.discounts, next_q_values, self.pessimism)
+
+        q_values = policy.critic(self._tensor(batch.observations), self._tensor(batch.actions))
+        return losses.critic_loss(q_values, self._tensor(targets), self._values_of(batch.situation.in_play))
+
+    def _actor_loss(self, batch: Batch) -> th.Tensor:
+        policy, observations, acting = self.policy, self._tensor(batch.observations), batch.situation.acting
+        outputs = policy.actor(observations)
+        actions = policy.actions.differentiable(outputs, batch.situation.forbidden, self.rng)
+        q_values = policy.critic.through_own_actions(observations, of_those(acting, actions, th))
+        saturation = of_those(acting, policy.actions.saturation(outputs), th)
+        penalty = self._faded(self.saturation_penalty, self.final_saturation_penalty, self.saturation_half_life)
+        return losses.actor_loss(q_values, saturation, penalty, self._values_of(acting))
+
+    def _values_of(self, agents: np.ndarray | None) -> th.Tensor | None:
+        """Flags (n, agents) -> flags for the values that those agents own. None stands for all."""
+        return None if agents is None else self._tensor(self.policy.credit.of_any_owner(agents))
 
     def _descend(self, network: str, loss: th.Tensor, optimizer: th.optim.Optimizer) -> None:
         if not math.isfinite(value := loss.item()):
@@ -307,12 +365,15 @@ class MADDPG(ArenaAlgorithm):
     def _tensor(self, array: np.ndarray) -> th.Tensor:
         return th.from_numpy(array) if self.device.type == "cpu" else th.tensor(array, device=self.device)
 
-    def _smoothed(self, actions: np.ndarray) -> np.ndarray:
-        """With noise on its actions, a target cannot rest on a narrow peak of the critics' error."""
+    def _target_noise(self, n: int) -> np.ndarray | float:
+        """With noise on its continuous actions, a target cannot rest on a narrow peak of the critics' error."""
         if not self.target_policy_noise:
-            return actions
-        noise = self.target_policy_noise * self.rng.standard_normal(actions.shape, np.float32)
-        return self.policy.actions.clip(actions + noise.clip(-self.target_noise_clip, self.target_noise_clip))
+            return 0.0
+        noise = self.target_policy_noise * self._normal_noise(n)
+        return noise.clip(-self.target_noise_clip, self.target_noise_clip)
+
+    def _normal_noise(self, n: int) -> np.ndarray:
+        return self.rng.standard_normal((n, self.policy.n_agents, self.policy.actions.n_values), np.float32)
 
     def _averaging_share(self) -> float:
         """The average reaches back no further than a tenth of the run, so that it keeps up with early progress."""
@@ -324,34 +385,43 @@ class MADDPG(ArenaAlgorithm):
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() first.")
         batch = self.replay_buffer.sample(batch_size, self.opening_share, self.n_steps, self.gamma, self.rng)
-        before, actions, rewards, after, discounts = batch
-        flip_at_random(self.symmetries, self.rng, [before, after], actions, rewards)
+        policy, (before, actions, rewards, after, discounts, *situations) = self.policy, batch
+        statuses, masks = ([each for each in field if each is not None] for field in zip(*situations, strict=True))
+        flip_at_random(self.symmetries, self.rng, [before, after], actions, [rewards, *statuses], masks)
         scale = 1 / (self.largest_reward or 1.0) if self.reward_scale == "auto" else self.reward_scale
         base_value = self.base_value
         if wrapper := self._vec_normalize_env:
             base_value = 0.0 if wrapper.norm_reward else base_value
-            raw = (unflatten(each.reshape(batch_size, -1), self.observation_space) for each in (before, after))
-            before, after = (self.policy.rows(wrapper.normalize_obs(each)) for each in raw)
+            if wrapper.norm_obs:
+                raw = map(policy.observations.observations, (before, after))
+                before, after = (policy.rows(wrapper.normalize_obs(each)) for each in raw)
             rewards = wrapper.normalize_reward(rewards)
             scale = 1.0 if wrapper.norm_reward and self.reward_scale == "auto" else scale
-        rewards = (self._learned_rewards(rewards) - base_value * (1 - discounts[:, None])) * np.float32(scale)
-        return Batch(self.policy.inputs(before), actions, rewards, self.policy.inputs(after), discounts)
+        if (in_play := batch.next_situation.in_play) is not None:
+            discounts = discounts * policy.credit.lives_on(in_play)
+        rewards = (policy.credit.rewards(rewards) - base_value * (1 - discounts)) * np.float32(scale)
+        return Batch(policy.inputs(before), actions, rewards, policy.inputs(after), discounts, *situations)
 
-    def _learned_rewards(self, rewards: np.ndarray) -> np.ndarray:
-        """(n, agents) -> the same, or (n, 1) for a team."""
-        return rewards.sum(1, keepdims=True) if self.policy.team_reward else rewards
-
-    def _explore(self) -> np.ndarray:
-        """Actions (envs, agents, values) with bounds of -1 and 1: random at first, then the actors' own with noise."""
+    def _explore(self, situation: Situation) -> np.ndarray:
+        """Actions as `ActionLayout` has them: random at first, then the actors' own with noise."""
         policy, rows = self.policy, self.policy.rows(self._last_obs)
-        policy.observe(rows)
+        policy.observe(rows, situation.acting)
         if self.n_transitions < self.learning_starts:
-            return policy.actions.clip(self.rng.uniform(-1, 1, self.noise.shape).astype(np.float32))
-        fresh = self.rng.standard_normal(self.noise.shape, np.float32)
-        self.noise = next_noise(self.noise, fresh, PERSISTENCE[self.noise_type])
-        return policy.actions.clip(policy.act(rows, policy.actor) + self.current_noise_std() * self.noise)
+            return policy.actions.random(len(rows), situation.forbidden, self.rng)
+        self.noise = next_noise(self.noise, self._normal_noise(len(rows)), PERSISTENCE[self.noise_type])
+        outputs = policy.outputs(rows, policy.actor)
+        return policy.actions.noisy(outputs, self.current_noise_std() * self.noise, situation.forbidden, self.rng)
 
-    def _remember(self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
+    def _remember(
+        self,
+        situation: Situation,
+        actions: np.ndarray,
+        reached: Situation,
+        new_obs: Any,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: Any,
+    ) -> None:
         """Store a step as the env gave it, before any VecNormalize."""
         assert self.replay_buffer is not None
         wrapper, rows = self._vec_normalize_env, self.policy.rows
@@ -359,6 +429,8 @@ class MADDPG(ArenaAlgorithm):
         raw_new_obs: Any = new_obs if wrapper is None else wrapper.get_original_obs()
         rewards = rewards if wrapper is None else wrapper.get_original_reward()
         rewards = agent_rewards(rewards, infos, self.policy.n_agents)
+        if situation.status is not None and not self.policy.team_reward:  # A team's sum already counts for all.
+            rewards = credited_rewards(rewards, situation.status == OUT, self.roster)
         next_observations, terminated = rows(raw_new_obs).copy(), dones.copy()
         for env in dones.nonzero()[0].tolist():
             if (last := infos[env].get("terminal_observation")) is not None:
@@ -367,23 +439,39 @@ class MADDPG(ArenaAlgorithm):
                 next_observations[env] = rows(as_batch(last, self.observation_space)[0])[0]
                 terminated[env] = not infos[env].get("TimeLimit.truncated", False)
         check_finite("the env's observations", next_observations)
-        if not math.isfinite(largest := float(abs(self._learned_rewards(rewards)).max())):
+        if not math.isfinite(largest := float(abs(self.policy.credit.rewards(rewards)).max())):
             check_finite("the env's rewards", largest)
 
         in_opening = self.episode_steps < self.opening_steps
-        self.replay_buffer.add(observations, actions, rewards, next_observations, terminated, dones, in_opening)
+        step = observations, of_those(situation.acting, actions), rewards, next_observations, terminated, dones
+        self.replay_buffer.add(*step, in_opening, situation, reached)
         self.largest_reward = max(self.largest_reward, largest)
         self.n_transitions += len(dones)
+        self.episode_steps += 1
+        if self.provisional and dones.any():
+            self.time_limit = max(self.time_limit, int(self.episode_steps[dones].max()))
         if self.n_transitions - len(dones) < self.learning_starts <= self.n_transitions:
             self.base_value = self._value_of_mean_reward(self.replay_buffer)
-        self.episode_steps += 1
+        if self.provisional and self.time_limit and self.n_transitions >= self.learning_starts:
+            self._settle_horizon(self.replay_buffer)
         self._last_obs, self._last_original_obs = new_obs, raw_new_obs
 
-    def _value_of_mean_reward(self, replay: JointReplay) -> float:
+    def _settle_horizon(self, replay: JointReplay) -> None:
+        """Choose `gamma` and `n_steps`, unless they have been given or assigned to."""
+        suited = LONG_HORIZON if replay.terminated[: replay.size()].any() else suit_horizon(self.time_limit)
+        gamma_so_far = self.gamma
+        vars(self).update(
+            {name: suited[name] for name, value in self.provisional.items() if getattr(self, name) == value}
+        )
+        self.provisional = {}
+        if self.gamma != gamma_so_far:
+            self.base_value = self._value_of_mean_reward(replay)
+
+    def _value_of_mean_reward(self, replay: JointReplay) -> Any:
         """What the critics' values are measured from: see `center_rewards`."""
-        if not self.center_rewards or self.gamma == 1 or replay.terminated[: replay.size()].any():
+        if not self.center_rewards or self.gamma == 1 or replay.has_endings():
             return 0.0
-        return float(self._learned_rewards(replay.rewards[: replay.size()]).mean()) / (1 - self.gamma)
+        return self.policy.credit.rewards(replay.rewards[: replay.size()]).mean(0) / (1 - self.gamma)
 
     def _updates_due(self) -> int:
         """How many updates the last step has earned. A model loaded without its replay buffer first refills that."""
@@ -398,10 +486,12 @@ class MADDPG(ArenaAlgorithm):
 
     def _restart_episodes(self) -> None:
         self.episode_steps = np.zeros(self.n_envs, np.int64)
-        self.noise = self.rng.standard_normal((self.n_envs, self.policy.n_agents, self.policy.action_size), np.float32)
+        self.noise = self._normal_noise(self.n_envs)
+        assert self.env is not None
+        self.status, self.forbidden = SituationReader(self.env, self.policy.actions).after_reset(self._last_obs)
 
     def _end_episodes(self, dones: np.ndarray, infos: list[dict[str, Any]], log_interval: int | None) -> None:
-        self.noise[dones] = self.rng.standard_normal(self.noise[dones].shape, np.float32)
+        self.noise[dones] = self._normal_noise(int(dones.sum()))
         self.episode_steps[dones] = 0
         n_before = self._episode_num
         self._update_info_buffer(infos, dones)
@@ -440,7 +530,8 @@ class MADDPG(ArenaAlgorithm):
 
     @classmethod
     def _check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        joint_shapes(observation_space, action_space)
+        check_observation_space(observation_space)
+        ActionParts(action_space)
 
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # Updates take most of the time, so further parallel envs would only leave more episodes unfinished.
@@ -453,14 +544,56 @@ class MADDPG(ArenaAlgorithm):
         self.replay_buffer = self.replay_buffer or self._new_replay_buffer()
 
     def _new_replay_buffer(self) -> JointReplay:
-        dtype = np.uint8 if self.policy.reads_images else np.float32
-        return JointReplay(self.buffer_size, *joint_shapes(self.observation_space, self.action_space), dtype)
+        policy = self.policy
+        dtype = np.uint8 if policy.observations.is_image else np.float32
+        return JointReplay(self.buffer_size, policy.n_agents, policy.observations.size, policy.action_size, dtype)
+
+    def set_env(self, env: GymEnv | str, force_reset: bool = True) -> None:
+        """Train on `env` from now on. Its agents take the places of the model's, whose teams and roles stay.
+
+        :param env: with the model's spaces, and any number of parallel envs.
+        :param force_reset: False carries on the episodes in play.
+        """
+        super().set_env(env, force_reset)
+        assert self.env is not None
+        if len(roster := roster_of(self.env)) == len(self.roster):
+            self.roster = self.policy.roster = replace(roster, teams=self.roster.teams, roles=self.roster.roles)
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """The actions that the agents think best, with no noise, and `state`.
+
+        :param observation: PettingZoo's dict of any of the agents' own observations, which gives a dict of their own
+            actions. Or a match's joint observation, or a batch of those, which gives joint actions.
+        :param state: returned as it is.
+        :param episode_start: not used.
+        :param deterministic: not used.
+        :param action_masks: true where an option is allowed. With a dict, a dict of the agents' own masks, or
+            PettingZoo's `infos`. An `action_mask` in an observation is found without this.
+        """
+        if not isinstance(observation, Mapping) or isinstance(self.observation_space, spaces.Dict):
+            return super().predict(observation, state, episode_start, deterministic, action_masks=action_masks)
+        if not isinstance(action_masks, Mapping | None):
+            raise ValueError("With a dict of observations, action_masks must be a dict too, by the agents' names.")
+        roster = self.roster
+        infos = {name: x if isinstance(x, Mapping) else {MASK_KEY: x} for name, x in (action_masks or {}).items()}
+        joint, masks = roster.join_observations(observation), roster.join_masks(observation, infos)
+        if masks is None and action_masks is not None and roster.n_options:
+            masks = np.ones(roster.n_options, bool)
+        action, state = super().predict(joint.reshape(self.observation_space.shape), state, action_masks=masks)
+        return roster.split_action(action, map(roster.position, observation), masks), state
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor_optimizer", "critic_optimizer"], []
 
     def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        super().save(path, exclude, ["automatic", *(include or ())])
+        super().save(path, exclude, ["automatic", "roster", *(include or ())])
 
     def save_replay_buffer(self, path: Source) -> None:
         """Write the stored transitions. The old file stays whole until the new one is.
@@ -478,5 +611,5 @@ class MADDPG(ArenaAlgorithm):
         replay_buffer = self._new_replay_buffer()
         replay_buffer.load(path)
         self.replay_buffer = replay_buffer
-        rewards = self._learned_rewards(replay_buffer.rewards[: replay_buffer.size()])
+        rewards = self.policy.credit.rewards(replay_buffer.rewards[: replay_buffer.size()])
         self.largest_reward = max(self.largest_reward, float(abs(rewards).max(initial=0)))

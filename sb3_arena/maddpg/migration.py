@@ -1,12 +1,15 @@
-"""Models of format 1, in which each network was one flat vector, with an Adam of its own."""
+"""Older models. In format 1 each network was one flat vector, with an Adam of its own. Format 2 had no roster."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch as th
 from torch import nn
 
 from sb3_arena.common.checks import limited_weights
+from sb3_arena.common.multi_agent import implied_roster
+from sb3_arena.common.roster import Roster
 from sb3_arena.common.signatures import default_arguments
 
 #: What was fixed then, or a default that the file does not hold.
@@ -24,11 +27,24 @@ _POLICY_DEFAULTS = {
     "n_critics": 1,
     "layer_norm": False,
     "unbounded_from": math.inf,
+    "max_image_values": None,
 }
 
 
+def upgrade_format_2(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
+    """Turn what a file of format 2 holds into today's form, in place. Its images were never shrunk."""
+    entries["roster"] = _roster(entries)
+    entries["policy_defaults"] = {**entries["policy_defaults"], "max_image_values": None}
+
+
+def _roster(entries: dict[str, Any]) -> Roster:
+    """All agents had one role, whatever their bounds."""
+    roster = implied_roster(entries["observation_space"], entries["action_space"])
+    return replace(roster, roles=roster.teams)
+
+
 def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
-    """Turn what a file of format 1 holds into today's form, in place. The model plays and learns as it did."""
+    """Turn what a file of format 1 holds into format 2, in place. The model plays and learns as it did."""
     entries.update(_SETTINGS, policy_defaults=dict(_POLICY_DEFAULTS))
     if isinstance(net_arch := entries["policy_kwargs"].get("net_arch"), dict):
         net_arch = {"pi": [128, 128], "qf": [128, 128], **net_arch}
@@ -53,7 +69,7 @@ def _build_policy(entries: dict[str, Any]) -> Any:
         del defaults[name]
     while True:
         try:
-            return policy_class(*arguments, False, **{**defaults, **entries["policy_kwargs"]})
+            return policy_class(*arguments, False, _roster(entries), **{**defaults, **entries["policy_kwargs"]})
         except TypeError as error:
             # As in SB3's guide, a subclass may pass a value of its own beside `**kwargs`.
             own = [name for name in defaults if f"multiple values for keyword argument '{name}'" in str(error)]

@@ -1,7 +1,7 @@
 """The agents' actors and critics, their slowly following copies, and the way from observations to the env's actions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -9,20 +9,25 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import is_image_space_channels_first
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import nn
 
 from sb3_arena.common.checks import check_count, check_finite, check_flag, check_number
 from sb3_arena.common.encoding import saved_as
-from sb3_arena.common.features import as_batch, count_one_hots, flatten
+from sb3_arena.common.features import as_batch, count_one_hots
 from sb3_arena.common.heads import UNBOUNDED_FROM
-from sb3_arena.common.multi_agent import agent_observation_space, joint_shapes
-from sb3_arena.common.normalizer import Normalizer
+from sb3_arena.common.masks import as_masks, observed_masks
+from sb3_arena.common.multi_agent import implied_roster
+from sb3_arena.common.roster import Roster
 from sb3_arena.common.threads import blas_threads, threads_for, torch_threads
-from sb3_arena.maddpg.actions import ActionRange
-from sb3_arena.maddpg.actor_critic import Actor, Critic, CriticKind, FromRows
+from sb3_arena.maddpg.actions import ActionLayout
+from sb3_arena.maddpg.actor_critic import Actor, ChannelsFirst, Critic, FromRows, TeamCritics
+from sb3_arena.maddpg.credit import Credit, CriticKind, CriticKinds
+from sb3_arena.maddpg.observations import ActorNormalizers, ObservationLayout
+from sb3_arena.maddpg.sharing import actor_agents
 from sb3_arena.networks.layers import has_hooks, in_numpy, in_pieces
 from sb3_arena.networks.mlp import Mlp, NetArch, StackedLinear, hidden_sizes
 from sb3_arena.networks.policies import ArenaPolicy
@@ -30,7 +35,8 @@ from sb3_arena.networks.policies import ArenaPolicy
 _SAME_IN_ANY_MODE = {
     Actor,
     Critic,
-    Normalizer,
+    TeamCritics,
+    ActorNormalizers,
     Mlp,
     StackedLinear,
     nn.Linear,
@@ -45,19 +51,20 @@ _SAME_IN_ANY_MODE = {
 class MlpPolicy(ArenaPolicy):
     """An actor reads its own agent's observation alone. A critic, unless local, reads all observations and actions.
 
-    `MADDPG` supplies the first six arguments, and `policy_kwargs` the rest. To change a network, override `make_actor`
-    or `make_critic`: what the new module computes is trained, played and exported.
+    `MADDPG` supplies the first seven arguments, and `policy_kwargs` the rest. To change a network, override
+    `make_actor` or `make_critic`: what the new module computes is trained, played and exported.
 
-    :param observation_space: a Box of (agents, ...), or one agent's, which may be a Dict.
-    :param action_space: a Box of (agents, values), or one agent's.
-    :param shared_actor: one actor for all agents.
-    :param critic_kind: "central", "per_agent" or "local".
-    :param team_reward: all agents raise the sum of their rewards.
+    :param observation_space: the match's.
+    :param action_space: the match's.
+    :param shared_actor: one actor for all agents of a role.
+    :param critic_kind: "central", "per_agent" or "local"; or one of those for each team.
+    :param team_reward: the agents of a team raise the sum of their rewards.
     :param averaged: keep `actor_average`, and play that in place of `actor`.
+    :param roster: the agents. By default, those that the spaces imply.
     :param net_arch: the hidden layers of both networks, or `dict(pi=[...], qf=[...])` for actor and critic.
     :param activation_fn: the class of the activation.
     :param action_layer: the critic's layer, counted from 0, at which the joint action comes in.
-    :param n_critics: how many independent estimates of each value there are. Targets take the lowest.
+    :param n_critics: how many independent estimates of each value there are. Targets lean to the lowest.
     :param layer_norm: standardise the critic's hidden layers, which bounds its values for actions not yet tried.
     :param normalize_observations: standardise each input by the running mean and deviation seen in training.
     :param unbounded_from: an action whose bounds are this far from their middle is neither squashed nor scaled.
@@ -66,18 +73,18 @@ class MlpPolicy(ArenaPolicy):
     :param normalize_images: divide images by 255. They are never standardised.
     :param optimizer_class: for actors and critics.
     :param optimizer_kwargs: its arguments, but for the learning rate.
+    :param max_image_values: images are shrunk until all agents' together have no more values. None keeps their size.
     """
-
-    action_space: spaces.Box
 
     def __init__(
         self,
         observation_space: spaces.Space,
-        action_space: spaces.Box,
+        action_space: spaces.Space,
         shared_actor: bool = False,
-        critic_kind: CriticKind = "central",
+        critic_kind: CriticKinds = "central",
         team_reward: bool = False,
         averaged: bool = False,
+        roster: Roster | None = None,
         net_arch: NetArch = (64, 64),
         activation_fn: type[nn.Module] = nn.ReLU,
         action_layer: int = 0,
@@ -90,6 +97,7 @@ class MlpPolicy(ArenaPolicy):
         normalize_images: bool = True,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        max_image_values: int | None = 2**15,
     ) -> None:
         super().__init__(
             observation_space,
@@ -105,20 +113,24 @@ class MlpPolicy(ArenaPolicy):
         self.averaged, self.net_arch, self.activation_fn = averaged, net_arch, activation_fn
         self.action_layer, self.n_critics, self.layer_norm = action_layer, n_critics, layer_norm
         self.normalize_observations, self.unbounded_from = normalize_observations, unbounded_from
+        self.max_image_values = max_image_values
         self.actor_layers, self.critic_layers = hidden_sizes(net_arch, "pi", "qf", default=(64, 64))
         self._check_settings()
 
-        self.n_agents, observation_size, self.action_size = joint_shapes(observation_space, action_space)
-        self.n_actors = 1 if shared_actor else self.n_agents
-        self.agent_space = agent_observation_space(observation_space, action_space)
-        self.actions = ActionRange(action_space, self.n_agents, unbounded_from)
-        self.reads_images = is_image_space(self.agent_space)
-        self.input_scale = 1 / 255 if self.reads_images and normalize_images else 1.0
-        # Agents that share an actor must share its statistics, or one observation would mean two things.
-        self.n_inputs = self.n_actors * observation_size
+        self.roster = roster = roster or implied_roster(observation_space, action_space)
+        #: The positions of the agents that each actor plays, under the name of their role or of the one agent.
+        self.actor_agents = actor_agents(roster, shared_actor)
+        self.n_agents, self.n_actors = len(roster), len(self.actor_agents)
+        self.observations = ObservationLayout(observation_space, roster, max_image_values)
+        self.actions = ActionLayout(action_space, roster, unbounded_from)
+        self.credit = Credit(roster, critic_kind, team_reward)
+        self.agent_space, self.action_size = self.observations.agent_space, self.actions.size
+        self.input_scale = 1 / 255 if self.observations.is_image and normalize_images else 1.0
         # Standardising would blow up the pixels and one-hot values that seldom change.
-        is_standardized = normalize_observations and not (self.reads_images or count_one_hots(observation_space))
-        self.normalizer = Normalizer(self.n_inputs) if is_standardized else None
+        is_plain = not (self.observations.is_image or all(map(count_one_hots, roster.observation_spaces)))
+        self.normalizer = None
+        if normalize_observations and is_plain:
+            self.normalizer = ActorNormalizers(self.observations.size, self.actor_agents.values())
 
         self.actor, self.critic = self.make_actor(), self.make_critic()
         self.actor_target, self.critic_target = _follower(self.actor), _follower(self.critic)
@@ -141,6 +153,8 @@ class MlpPolicy(ArenaPolicy):
             check_flag(name, getattr(self, name))
         if self.unbounded_from != math.inf:
             check_number("unbounded_from", self.unbounded_from, above=0)
+        if self.max_image_values is not None:
+            check_count("max_image_values", self.max_image_values)
         check_count("n_critics", self.n_critics)
         check_count("action_layer", self.action_layer, least=0)
         if self.action_layer >= max(len(self.critic_layers), 1):
@@ -154,35 +168,45 @@ class MlpPolicy(ArenaPolicy):
         """`count` features extractors, or none if they would only flatten; and the number of one agent's features."""
         if self.features_extractor_class is FlattenExtractor and not self.features_extractor_kwargs:
             return [], math.prod(self.agent_space.shape)
-        space = self.agent_space if self.n_agents > 1 else self.observation_space
+        space: Any = self.agent_space if isinstance(self.observation_space, spaces.Box) else self.observation_space
+        # SB3 transposes an env's image, but not a stack of agents' images.
+        is_nature_cnn = self.features_extractor_class is NatureCNN and self.observations.is_image
+        transposes = is_nature_cnn and not is_image_space_channels_first(space)
+        space = VecTransposeImage.transpose_space(space) if transposes else space
         extractors: list[Any] = [
             self.features_extractor_class(space, **self.features_extractor_kwargs) for _ in range(count)
         ]
         n_features = extractors[0].features_dim
         if isinstance(space, spaces.Dict):
             extractors = [FromRows(extractor, space) for extractor in extractors]
-        return extractors, n_features
+        return [ChannelsFirst(each) if transposes else each for each in extractors], n_features
 
     def make_actor(self) -> nn.Module:
-        """Inputs (n, agents, *shape) -> outputs before tanh (n, agents, action values)."""
+        """Inputs (n, agents, *shape) -> (n, agents, `action_size`): continuous values before tanh, and then logits."""
         extractors, n_features = self._make_extractors(self.n_actors)
-        return Actor([n_features, *self.actor_layers, self.action_size], self.activation_fn, self.n_actors, extractors)
+        sizes = [n_features, *self.actor_layers, self.action_size]
+        return Actor(sizes, self.activation_fn, list(self.actor_agents.values()), extractors)
 
-    def make_critic(self) -> Critic:
-        """Inputs and actions -> Q-values (critics, n, agents or 1)."""
+    def make_critic(self) -> Critic | TeamCritics:
+        """Inputs and actions -> Q-values (critics, n, values), with the values in the order of `credit.owners`."""
+        critics = [self._critic_of(kind, owners) for kind, owners in self.credit.owners.items()]
+        return critics[0] if len(critics) == 1 else TeamCritics(critics)
+
+    def _critic_of(self, kind: CriticKind, owners: list[tuple[int, ...]]) -> Critic:
         extractors, n_features = self._make_extractors(1)
-        n_seen = 1 if self.critic_kind == "local" else self.n_agents
-        n_outputs = self.n_agents if self.critic_kind == "central" and not self.team_reward else 1
+        n_seen = 1 if kind == "local" else self.n_agents
+        by_actor = [agents for agents in self.actor_agents.values() if agents[:1] in owners]
         return Critic(
-            sizes=[n_seen * n_features, *self.critic_layers, n_outputs],
+            sizes=[n_seen * n_features, *self.critic_layers, len(owners) if kind == "central" else 1],
             activation_fn=self.activation_fn,
-            kind=self.critic_kind,
-            n_networks={"central": 1, "per_agent": self.n_agents, "local": self.n_actors}[self.critic_kind],
+            kind=kind,
+            n_networks=by_actor if kind == "local" else len(owners) if kind == "per_agent" else 1,
             n_critics=self.n_critics,
             n_actions=n_seen * self.action_size,
             action_layer=self.action_layer,
             layer_norm=self.layer_norm,
             extractors=extractors,
+            owners=owners,
         )
 
     @property
@@ -204,10 +228,27 @@ class MlpPolicy(ArenaPolicy):
         actor = self.played_actor
         if type(actor) is not Actor or actor.extractors or type(actor.mu) is not Mlp:
             return None
-        if has_hooks(actor) or (parts := actor.mu.plain_parts()) is None:
+        if has_hooks(actor) or self.observations.shrinking > 1 or (parts := actor.mu.plain_parts()) is None:
             return None
-        by_actor = zip(*parts[0], strict=True) if self.n_actors > 1 else [parts[0]]
-        return [list(zip(tensors[::2], tensors[1::2], strict=True)) for tensors in by_actor]
+        actors = []
+        for index, (agent, *_) in enumerate(self.actor_agents.values()):
+            tensors = [each[index] if actor.n_networks > 1 else each for each in parts[0]]
+            tensors[0] = tensors[0][:, : self.observations.sizes[agent]]
+            tensors[-2:] = [each[self.actions.is_real[agent]] for each in tensors[-2:]]
+            actors.append(list(zip(tensors[::2], tensors[1::2], strict=True)))
+        return actors
+
+    def input_moments(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
+        """For each actor, the mean and standard deviation that standardise its inputs; or None if nothing does."""
+        if self.normalizer is None:
+            return None
+        sizes = [self.observations.sizes[agents[0]] for agents in self.actor_agents.values()]
+        moments = [each.moments() for each in self.normalizer.normalizers]
+        return [(mean[:size], std[:size]) for (mean, std), size in zip(moments, sizes, strict=True)]
+
+    def agent_actor(self, name: Hashable) -> nn.Module:
+        """One agent's played actor: its raw observations, as rows or images -> its values before tanh, then logits."""
+        return _AgentActor(self, self.roster.position(name))
 
     @contextmanager
     def updating(self, work: int) -> Iterator[None]:
@@ -228,37 +269,38 @@ class MlpPolicy(ArenaPolicy):
 
     def rows(self, observations: Any) -> np.ndarray:
         """n observations -> one row each, unscaled, which is the form to store them in."""
-        if isinstance(self.observation_space, spaces.Box) and observations.dtype == np.float32:
-            return observations.reshape(len(observations), -1)  # VecNormalize gives floats for a Box of integers.
-        return flatten(observations, self.observation_space)
+        return self.observations.rows(observations)
 
-    def observe(self, rows: np.ndarray) -> None:
-        """Take rows met in training into the normaliser's statistics."""
+    def observe(self, rows: np.ndarray, acting: np.ndarray | None = None) -> None:
+        """Take rows met in training into the statistics, for the agents that are `acting` (n, agents), or for all."""
         if (normalizer := self.normalizer) is not None:
-            normalizer.update(rows.reshape(-1, self.n_inputs))
+            normalizer.update(rows.reshape(len(rows), self.n_agents, -1), acting)
 
     def inputs(self, rows: Any) -> Any:
         """n rows, as an array or a tensor -> what the networks read, (n, agents, *shape), as the same."""
-        normalizer, rows = self.normalizer, rows.reshape(-1, self.n_inputs)
+        normalizer, rows = self.normalizer, rows.reshape(-1, self.n_agents, self.observations.size)
         if isinstance(rows, np.ndarray):
-            rows = rows.astype(np.float32) * self.input_scale if normalizer is None else normalizer.standardize(rows)
+            is_raw = normalizer is None
+            rows = np.multiply(rows, self.input_scale, dtype=np.float32) if is_raw else normalizer.standardize(rows)
         else:
             rows = rows.float() * self.input_scale if normalizer is None else normalizer(rows)
         return rows.reshape(-1, self.n_agents, *self.agent_space.shape)
 
-    def forward(self, observations: PyTorchObs, action_masks: None = None) -> th.Tensor:
-        """Observations -> the env's actions, wholly in torch. Continuous actions have no masks."""
-        inputs = self.inputs(flatten(observations, self.observation_space, th))
-        return self.actions.to_env(self.actions.squash(self.played_actor(inputs)), th)
+    def forward(self, observations: PyTorchObs, action_masks: th.Tensor | None = None) -> th.Tensor:
+        """Observations, and any masks (n, options) -> the env's actions, wholly in torch."""
+        outputs = self.played_actor(self.inputs(self.observations.rows(observations, th)))
+        n_options = self.roster.n_options
+        masks = observed_masks(observations, n_options) if action_masks is None else action_masks != 0
+        return self.actions.played(outputs, self.actions.forbidden(masks, th), th)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         return self(observation)
 
-    def act(self, rows: np.ndarray, actor: nn.Module) -> np.ndarray:
-        """n rows -> the actor's actions (n, agents, values), on the scale where bounds are -1 and 1."""
-        actions = self.actions.squash(in_numpy(actor)(self.inputs(rows)), np)
-        check_finite("the actor's actions", actions, "Check the observations, or lower learning_rate")
-        return actions
+    def outputs(self, rows: np.ndarray, actor: nn.Module) -> np.ndarray:
+        """n rows -> the actor's outputs (n, agents, `action_size`), in numpy."""
+        outputs = in_numpy(actor)(self.inputs(rows))
+        check_finite("the actor's actions", outputs, "Check the observations, or lower learning_rate")
+        return outputs
 
     def predict(
         self,
@@ -266,25 +308,59 @@ class MlpPolicy(ArenaPolicy):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As with SB3's DDPG, there is no noise outside training, whatever `deterministic` is."""
+        """The env's action. As with SB3's DDPG, there is no noise outside training.
+
+        :param observation: a match's, or a batch of them.
+        :param state: returned as it is.
+        :param episode_start: not used.
+        :param deterministic: not used.
+        :param action_masks: true where an option is allowed. By default, the observation's `action_mask`.
+        """
         if self.training:
             self.set_training_mode(False)
         observations, was_batch = as_batch(observation, self.observation_space)
-        actions = self.actions.to_env(
-            in_pieces(lambda rows: self.act(rows, self.played_actor), self.rows(observations))
-        )
+        outputs = in_pieces(lambda rows: self.outputs(rows, self.played_actor), self.rows(observations))
+        if action_masks is None:
+            masks = observed_masks(observations, self.roster.n_options)
+        else:
+            masks = as_masks(action_masks, len(outputs), self.roster.n_options)
+        actions = self.actions.played(outputs, self.actions.forbidden(masks))
         return (actions if was_batch else actions[0]), state
+
+
+class _AgentActor(nn.Module):
+    def __init__(self, policy: MlpPolicy, agent: int) -> None:
+        super().__init__()
+        self.policy, self.agent = policy, agent
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        policy, layout = self.policy, self.policy.observations
+        rows = (layout.shrunk(observations, th) if layout.shrinking > 1 else observations).flatten(1)
+        rows = nn.functional.pad(rows, (0, layout.size - layout.sizes[self.agent])) if layout.is_padded else rows
+        # An actor of the user's own can only be run for all agents at once.
+        outputs = policy.played_actor(policy.inputs(rows.tile(1, policy.n_agents)))
+        return outputs[:, self.agent, policy.actions.is_real[self.agent].nonzero()[0].tolist()]
 
 
 @saved_as("maddpg.CnnPolicy")
 class CnnPolicy(MlpPolicy):
-    """`MlpPolicy` for images, which SB3's `NatureCNN` reads unless `features_extractor_class` names another."""
+    """`MlpPolicy` for images. It takes the same arguments, of which two have other defaults.
+
+    :param features_extractor_class: reads one agent's image.
+    :param max_image_values: images are shrunk until all agents' together have no more values. None keeps their size.
+    """
 
     def __init__(
-        self, *args: Any, features_extractor_class: type[BaseFeaturesExtractor] = NatureCNN, **kwargs: Any
+        self,
+        *args: Any,
+        features_extractor_class: type[BaseFeaturesExtractor] = NatureCNN,
+        max_image_values: int | None = 2**19,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)  # type: ignore[misc]
+        kwargs.update(features_extractor_class=features_extractor_class, max_image_values=max_image_values)
+        super().__init__(*args, **kwargs)
 
 
 def _follower(network: Any) -> Any:

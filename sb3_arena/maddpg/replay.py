@@ -9,6 +9,7 @@ import numpy as np
 from sb3_arena.common.archive import Source, read_archive, write_archive
 from sb3_arena.common.compiled import compiled
 from sb3_arena.common.files import atomic_write
+from sb3_arena.maddpg.turns import OUT, Situation
 
 NO_ROW = -1
 _FILE_KIND = "MADDPG replay buffer"
@@ -16,10 +17,12 @@ _FILE_KIND = "MADDPG replay buffer"
 
 class Batch(NamedTuple):
     observations: np.ndarray  # (n, agents, values), as the env gave them
-    actions: np.ndarray  # (n, agents, values) in [-1, 1]
+    actions: np.ndarray  # (n, agents, size), as `ActionLayout` has them
     rewards: np.ndarray  # (n, agents), summed with discounts over up to n_steps
     next_observations: np.ndarray  # after the last of those steps
-    discounts: np.ndarray  # (n,), on the value from there on: 0 after a termination
+    discounts: np.ndarray  # (n, 1), on the value from there on: 0 after a termination
+    situation: Situation
+    next_situation: Situation
 
 
 @compiled
@@ -92,6 +95,8 @@ class JointReplay:
     """
 
     _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "in_opening", "successors")
+    #: The fields of the two situations. A column is made when it first has something other than zeros to hold.
+    _OPTIONAL_COLUMNS = ("status", "forbidden", "next_status", "next_forbidden")
 
     def __init__(
         self, buffer_size: int, n_agents: int, observation_size: int, action_size: int, dtype: Any = np.float32
@@ -123,6 +128,7 @@ class JointReplay:
         """Forget all transitions."""
         self.n_added = 0
         self.in_opening[:] = False
+        self.optional: dict[str, np.ndarray] = {}
         #: How many openings have been overwritten, and how many have been stored.
         self._opening_ends = np.zeros(2, np.int64)
         #: Each env's last row, while its episode goes on.
@@ -131,6 +137,11 @@ class JointReplay:
     def size(self) -> int:
         """How many transitions are stored."""
         return min(self.n_added, self.buffer_size)
+
+    def has_endings(self) -> bool:
+        """Whether an episode has terminated, or an agent has left one."""
+        status = self.optional.get("next_status", np.zeros(0))
+        return bool(self.terminated[: self.size()].any() or (status[: self.size()] == OUT).any())
 
     def add(
         self,
@@ -141,6 +152,8 @@ class JointReplay:
         terminated: np.ndarray,
         dones: np.ndarray,
         in_opening: np.ndarray,
+        situation: Situation = Situation(),  # noqa: B008
+        next_situation: Situation = Situation(),  # noqa: B008
     ) -> None:
         """Store one transition for each env. Shapes are as in `Batch`, and the three flags are (envs,)."""
         if len(self.tails) != len(dones):
@@ -150,7 +163,26 @@ class JointReplay:
         columns = tuple(getattr(self, name) for name in self._COLUMNS)
         step = before, actions, rewards, after, terminated, in_opening
         _store(columns, step, dones, self.n_added, self.tails, self._openings, self._opening_ends)
+        for name, values in zip(self._OPTIONAL_COLUMNS, (*situation, *next_situation), strict=True):
+            if values is not None or name in self.optional:
+                rows = np.arange(self.n_added, self.n_added + len(dones)) % self.buffer_size
+                self._optional_column(name)[rows] = 0 if values is None else values
         self.n_added += len(dones)
+
+    def _optional_column(self, name: str) -> np.ndarray:
+        if name not in self.optional:
+            self.optional[name] = np.zeros(
+                (self.buffer_size, *self._row_shape(name)), np.int8 if "status" in name else bool
+            )
+        return self.optional[name]
+
+    def _row_shape(self, name: str) -> tuple[int, ...]:
+        like = name if name in self._COLUMNS else "rewards" if "status" in name else "actions"
+        return getattr(self, like).shape[1:]
+
+    def _situation(self, rows: np.ndarray, prefix: str = "") -> Situation:
+        columns = (self.optional.get(prefix + field) for field in Situation._fields)
+        return Situation(*(None if column is None else column.take(rows, 0) for column in columns))
 
     def sample(
         self, batch_size: int, opening_share: float, n_steps: int, gamma: float, rng: np.random.Generator
@@ -161,7 +193,9 @@ class JointReplay:
         rows = _draw_rows(rng.random(batch_size), self.size(), n_openings, self._openings, first, end)
         rewards, last, discounts = _look_ahead(rows, self.successors, self.rewards, self.terminated, n_steps, gamma)
         observations, next_observations = self.observations.take(rows, 0), self.next_observations.take(last, 0)
-        return Batch(observations, self.actions.take(rows, 0), rewards, next_observations, discounts)
+        situations = self._situation(rows), self._situation(last, "next_")
+        actions = self.actions.take(rows, 0)
+        return Batch(observations, actions, rewards, next_observations, discounts[:, None], *situations)
 
     def save(self, path: Source) -> None:
         """Write the rows in use, under exactly the name given."""
@@ -176,16 +210,18 @@ class JointReplay:
     def state_dict(self) -> dict[str, Any]:
         """The rows in use."""
         columns = {name: getattr(self, name)[: self.size()] for name in self._COLUMNS}
+        columns.update((name, column[: self.size()]) for name, column in self.optional.items())
         return {**columns, "n_added": self.n_added, "tails": self.tails}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over stored transitions. From a ring of another size, the newest that fit are kept."""
         size, n_added = len(state["rewards"]), state["n_added"]
-        for name in self._COLUMNS:
-            if state[name].shape != (size, *getattr(self, name).shape[1:]):
+        optional = [name for name in self._OPTIONAL_COLUMNS if name in state]
+        for name in *self._COLUMNS, *optional:
+            if state[name].shape != (size, *self._row_shape(name)):
                 raise ValueError(
                     f"This replay buffer is from another env: its {name} have shape {state[name].shape[1:]}, "
-                    f"not {getattr(self, name).shape[1:]}."
+                    f"not {self._row_shape(name)}."
                 )
         # Compiled code follows these without checking them.
         if n_added < size or any(
@@ -202,6 +238,8 @@ class JointReplay:
         new_rows[kept] = np.arange(len(kept))
         for name in self._COLUMNS:
             getattr(self, name)[: len(kept)] = state[name][kept]
+        for name in optional:
+            self._optional_column(name)[: len(kept)] = state[name][kept]
         self.successors[: len(kept)], self.tails = new_rows[state["successors"][kept]], new_rows[state["tails"]]
         by_age = np.arange(self.n_added - self.size(), self.n_added) % self.buffer_size
         openings = by_age[self.in_opening[by_age]]

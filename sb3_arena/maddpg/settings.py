@@ -5,15 +5,22 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_arena.common.checks import check_array_size, check_choice, check_count, check_flag, check_number
+from sb3_arena.common.checks import check_choice, check_count, check_flag, check_number
 from sb3_arena.common.multi_agent import declared_symmetries
 from sb3_arena.common.symmetry import Symmetry, as_symmetries
 from sb3_arena.maddpg.noise import PERSISTENCE
 
+#: What "auto" means where episodes are long, or end by themselves.
+LONG_HORIZON = {"gamma": 0.99, "n_steps": 5}
+#: What "auto" allows replay.
+MOST_TRANSITIONS, MOST_BYTES = 1_000_000, 2**31
+
 
 def check_settings(model: Any) -> None:
     """Raise a ValueError that names the first setting out of its range."""
-    for name in "buffer_size", "batch_size", "n_steps", "policy_delay":
+    if model.buffer_size != "auto":
+        check_count("buffer_size", model.buffer_size)
+    for name in "batch_size", "n_steps", "policy_delay":
         check_count(name, getattr(model, name))
     for name in "learning_starts", "opening_updates", "opening_steps":
         check_count(name, getattr(model, name), least=0)
@@ -29,7 +36,6 @@ def check_settings(model: Any) -> None:
     for name in "learning_rate", "noise_std":
         check_number(name, _first_value(getattr(model, name)), least=0)
     check_flag("center_rewards", model.center_rewards)
-    check_choice("critic", model.critic, ["central", "per_agent", "local"])
     check_choice("noise_type", model.noise_type, PERSISTENCE)
     for name in model.automatic:
         if getattr(model, name) != "auto":
@@ -43,7 +49,6 @@ def check_settings(model: Any) -> None:
     for name in "averaging_updates", "decay_after":
         if getattr(model, name) is not None:
             check_count(name, getattr(model, name))
-    check_array_size("batch_size x an observation's values", model.batch_size, spaces.flatdim(model.observation_space))
     if model.action_noise is not None:
         raise ValueError("MADDPG takes no action_noise. Set noise_type and noise_std, which fades by itself.")
 
@@ -56,6 +61,8 @@ def check_env_fits(model: Any) -> None:
     """Raise a ValueError if replay cannot hold the steps of the model's env."""
     check_count("buffer_size, to hold a step of each env,", model.buffer_size, least=model.n_envs)
     wrapper = unwrap_vec_normalize(model.env)
+    if wrapper and wrapper.norm_obs and model.policy.observations.shrinking > 1:
+        raise ValueError("These images are shrunk before they are stored, so VecNormalize must have norm_obs=False.")
     if wrapper and _shapes(wrapper.observation_space) != _shapes(model.observation_space):
         raise ValueError(
             "A wrapper around VecNormalize changes the observations' shape. "
@@ -75,10 +82,32 @@ def find_symmetries(model: Any) -> list[Symmetry]:
         symmetries = as_symmetries(model.symmetry)
     for symmetry in symmetries:
         try:
-            symmetry.check_spaces(model.observation_space, model.action_space)
+            _check_fit(symmetry, model.policy)
         except ValueError as error:
-            if model.symmetry != "auto":
-                raise
-            remedy = "The env declares it. If a wrapper has changed the spaces, pass another symmetry or None."
-            raise ValueError(f"{error} {remedy}") from None
+            source = "The env declares it" if model.symmetry == "auto" else "It was written for other spaces"
+            raise ValueError(
+                f"{error} {source}. If env_kwargs or a wrapper changed the game, give another symmetry, or turn it "
+                "off: symmetry=None in Python, `symmetry: null` in a config, or `--hyperparams symmetry:null`."
+            ) from None
     return symmetries
+
+
+def _check_fit(symmetry: Symmetry, policy: Any) -> None:
+    if policy.observations.is_padded or policy.actions.is_padded:
+        raise ValueError("A symmetry needs agents whose observations, actions and choices are each of one size.")
+    symmetry.check_spaces(policy.observation_space, policy.actions.box)
+
+
+def suit_horizon(time_limit: int) -> dict[str, Any]:
+    """`gamma` and `n_steps` for episodes that are all cut off after so many steps.
+
+    Looking much further ahead than an episode lasts would rest the values on states that are never seen.
+    """
+    suited = {"gamma": max(1 - 2 / time_limit, 0.5), "n_steps": max(time_limit // 8, 1)}
+    return {name: min(value, LONG_HORIZON[name]) for name, value in suited.items()}
+
+
+def affordable_buffer_size(policy: Any) -> int:
+    """How many transitions replay holds by default."""
+    observation_bytes = policy.observations.size * (1 if policy.observations.is_image else 4)
+    return min(MOST_BYTES // (policy.n_agents * (2 * observation_bytes + 4 * policy.action_size)), MOST_TRANSITIONS)

@@ -18,7 +18,8 @@ def flip_at_random(
     rng: np.random.Generator,
     observations: Sequence[np.ndarray],
     actions: np.ndarray,
-    rewards: np.ndarray | None = None,
+    by_agent: Sequence[np.ndarray] = (),
+    by_option: Sequence[np.ndarray] = (),
 ) -> None:
     """Replace transitions by their mirror images, in place. Each symmetry takes each one with chance one half.
 
@@ -26,15 +27,18 @@ def flip_at_random(
     :param rng: chooses the transitions.
     :param observations: arrays of (n, agents, values), such as those before and after the step.
     :param actions: (n, agents, values).
-    :param rewards: (n, agents), if the agents have their own.
+    :param by_agent: arrays of (n, agents), such as the agents' own rewards.
+    :param by_option: arrays of flags in the shape of `actions`, such as masks.
     """
     for symmetry in symmetries:
         rows = (rng.random(len(actions)) < 0.5).nonzero()[0]
         for values in observations:
             values[rows] = symmetry.flip_observations(values.take(rows, 0))
         actions[rows] = symmetry.flip_actions(actions.take(rows, 0))
-        if rewards is not None:
-            rewards[rows] = symmetry.flip_rewards(rewards.take(rows, 0))
+        for values in by_agent:
+            values[rows] = symmetry.flip_rewards(values.take(rows, 0))
+        for flags in by_option:
+            flags[rows] = symmetry.flip_actions(flags.take(rows, 0)) != 0
 
 
 class FlippedReplayBuffer(ReplayBuffer):
