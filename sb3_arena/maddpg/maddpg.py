@@ -587,7 +587,7 @@ class MADDPG(ArenaAlgorithm):
         if masks is None and action_masks is not None and roster.n_options:
             masks = np.ones(roster.n_options, bool)
         action, state = super().predict(joint.reshape(self.observation_space.shape), state, action_masks=masks)
-        return roster.split_action(action, map(roster.position, observation), masks), state
+        return roster.split_action(action, sorted(map(roster.position, observation)), masks), state
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor_optimizer", "critic_optimizer"], []
