@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import A2C
+from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_arena import REINFORCE, make_vec_env
@@ -153,6 +154,16 @@ def test_a_run_tells_every_score_and_judges_by_the_weakest_side(cli, algo):
     assert "Did you mean 'blue'" in cli("evaluate --team blu", 1).err
     assert "not random, self" in cli("evaluate --opponent rando", 1).err
     assert "no rival teams" in cli("evaluate --pretrained --env CartPole-v1 --team blue", 1).err
+
+
+def test_a_model_from_python_logs_each_teams_and_agents_score(tmp_path):
+    model = REINFORCE("MlpPolicy", AgentsAsSlots(RAID), n_episodes=3, seed=0)
+    model.set_logger(configure(str(tmp_path), ["json"]))
+    model.learn(90).dump_logs()
+    logged = json.loads((tmp_path / "progress.json").read_text().splitlines()[-1])
+    assert logged["team/red"] == pytest.approx(logged["agent/red_0"] + logged["agent/red_1"])
+    for key in COLUMNS:
+        assert 0 < logged[key] == pytest.approx(np.mean([episode[key] for episode in model.ep_info_buffer]))
 
 
 @pytest.mark.usefixtures("in_empty_folder")

@@ -28,6 +28,7 @@ from sb3_arena.common.checks import check_choice, check_count, check_finite, che
 from sb3_arena.common.masks import MASK_KEY, MaskKeeper, MaskReader, keep_masks_for_evaluations
 from sb3_arena.common.migration import upgrade_format_1
 from sb3_arena.common.position import Position
+from sb3_arena.common.scores import log_scores
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.signatures import default_arguments
 from sb3_arena.common.vec_wrapper import TransparentWrapper, copyable, layers
@@ -322,6 +323,7 @@ class ArenaAlgorithm(BaseAlgorithm):
             for name, key in ("ep_rew_mean", "r"), ("ep_len_mean", "l"):
                 total = sum(episode[key] for episode in self.ep_info_buffer)
                 self.logger.record(f"rollout/{name}", float(total) / len(self.ep_info_buffer))
+            log_scores(self.logger, self.ep_info_buffer)
         if self.ep_success_buffer:
             self.logger.record("rollout/success_rate", sum(self.ep_success_buffer) / len(self.ep_success_buffer))
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))

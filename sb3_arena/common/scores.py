@@ -1,7 +1,8 @@
 """The scores of a match's teams and agents, as `team/NAME` and `agent/NAME` in an episode's record and in logs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -66,14 +67,10 @@ class MatchScores:
         return {**record, "r": record[self.columns[0]]} if roster.has_rivals and "match_score" not in info else record
 
 
-def log_scores(logger: Logger, episodes: Iterable[dict[str, Any]]) -> None:
-    """Record the mean score of each team and agent over these episodes' records."""
-    columns: dict[str, list[float]] = {}
-    for episode in episodes:
-        for key, score in episode.items():
-            if key.startswith((TEAM, AGENT)):
-                columns.setdefault(key, []).append(score)
-    log_means(logger, {key: float(np.mean(scores)) for key, scores in columns.items()})
+def log_scores(logger: Logger, episodes: Sequence[dict[str, Any]]) -> None:
+    """Record the mean score of each team and agent of the latest episode, over these episodes' records."""
+    keys = [key for key in episodes[-1] if key.startswith((TEAM, AGENT))] if episodes else []
+    log_means(logger, {key: fmean([episode[key] for episode in episodes if key in episode]) for key in keys})
 
 
 def log_means(logger: Logger, means: dict[str, float], prefix: str = "") -> None:
