@@ -12,7 +12,7 @@ from sb3_arena import __version__
 from sb3_arena.common.checks import unknown_name
 from sb3_arena.common.errors import is_refusal
 from sb3_arena.tuning import command as tuning
-from sb3_arena.zoo.commands import export, play, plot, train
+from sb3_arena.zoo.commands import compare, export, play, plot, train
 from sb3_arena.zoo.commands.flags import SWITCH, add_config_flags, whole_number
 
 
@@ -57,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_flags(command("train", "train from a config", train.run, argument_default=argparse.SUPPRESS))
     play.add_evaluate_flags(command("evaluate", "score a trained agent on fresh episodes", play.evaluate))
     play.add_enjoy_flags(command("enjoy", "watch an agent, or record it", play.enjoy))
+    compare.add_flags(command("compare", "evaluate runs, and make a table of their results over seeds", compare.run))
     plot.add_flags(command("plot", "draw learning curves", plot.run))
     tuner = command("tune", "search for better settings", tuning.run, argument_default=argparse.SUPPRESS)
     add_config_flags(tuner)

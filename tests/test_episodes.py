@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNorm
 from sb3_arena import CEM, make_vec_env
 from sb3_arena.common.statistics import margin_of_error, t_95
 from sb3_arena.zoo import Config, Experiment, evaluate, load_agent, train
-from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs.evaluation import Evaluation, evaluate_until_precise, seeded_play
 from sb3_arena.zoo.runs.history import add_to_history, read_history, write_history
 from tests.zoo_helpers import Counter, Idle

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from sb3_arena.zoo import load_agent
-from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.results.records import read_episodes
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("rl_zoo3") is None, reason="needs rl_zoo3")
 

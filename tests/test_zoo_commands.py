@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.zoo import Config, Experiment, load_agent, resume, train
-from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs.evaluation import evaluate
 from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
 from tests.zoo_helpers import Counter, weights

@@ -1,4 +1,4 @@
-"""enjoy, plot and the progress display."""
+"""enjoy, monitor files and the progress display."""
 
 import csv
 import io
@@ -6,15 +6,12 @@ import re
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from sb3_arena.zoo import Config, train
-from sb3_arena.zoo.results.curves import Curve, group_seeds, mean_and_interval, read_episodes, smooth
-from sb3_arena.zoo.results.plot import plot
+from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs import progress, run_folder
 from sb3_arena.zoo.runs.monitor_file import read_monitor_file
-from sb3_arena.zoo.runs.run_folder import runs_under
 
 pytest_plugins = ["tests.zoo_helpers"]
 pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usefixtures("in_empty_folder")]
@@ -80,16 +77,7 @@ def test_pretrained_agents_are_found_by_env(cli, monkeypatch, tmp_path):
     assert Path("checkpoint_actor.pth").is_file()
 
 
-def test_smoothing_and_intervals_by_hand():
-    curve = smooth(np.array([1, 2, 2, 4]), np.array([2.0, 4, 6, 10]), window=2)
-    assert (curve.x.tolist(), curve.y.tolist()) == ([1, 2, 4], [2, 5, 8])
-    curves = [Curve(np.array([0, end]), np.array([level, level])) for end, level in [(10, 1), (20, 2), (30, 3)]]
-    mean, margin = mean_and_interval(curves)
-    assert (mean.x[-1], mean.y[0]) == (10, 2)
-    assert margin[0] == pytest.approx(4.303 / 3**0.5)
-
-
-def test_monitor_files_of_several_slots_are_merged_by_time():
+def test_monitor_files_of_several_envs_are_merged_by_time():
     Path("0.monitor.csv").write_text('#{"t_start": 101}\nr,l,t\n1,10,1\n3,30,3\n5,5')
     Path("1.monitor.csv").write_text('#{"t_start": 100}\r\nr,l,t\r\n2,20,3\r\n')
     Path("2.monitor.csv").write_text('#{"t_start": 100}\nr,l,t\n')
@@ -162,30 +150,6 @@ def test_an_ambiguous_monitor_file_is_refused(old, new, message):
     Path("0.monitor.csv").write_text(MONITOR.replace(old, new))
     with pytest.raises(ValueError, match=rf"0\.monitor\.csv is damaged.*{message}"):
         read_episodes(Path())
-
-
-def test_plot_averages_seeds_and_names_what_differs(cli):
-    pytest.importorskip("matplotlib")
-    for config, seed in (
-        (CARTPOLE, 0),
-        (CARTPOLE, 1),
-        (CARTPOLE, 1),
-        (CARTPOLE.overlay({"pop_size": 8}), 0),
-        (PENDULUM, 0),
-    ):
-        trained(config, seed)
-    runs = runs_under("logs")
-    assert [len(seeds) for seeds in group_seeds(runs[:4]).values()] == [2, 1]
-    cartpole, pendulum = plot(runs, "curves.svg", x_axis="episodes").axes
-    assert [text.get_text() for text in cartpole.get_legend().texts] == ["cem pop_size=6 (2 seeds)", "cem pop_size=8"]
-    assert pendulum.lines[0].get_xdata()[-1] == 50
-    cli("plot logs/cem -e Pendulum-v1 -x time -y length -o time.png")
-    assert Path("time.png").read_bytes().startswith(b"\x89PNG")
-    assert "finished an evaluation" in cli("plot -y eval", 1).err
-    np.savez(runs[0].evaluations, timesteps=[10, 20], results=[[1, 3], [5, 7]], ep_lengths=np.ones((2, 2)))
-    assert plot(runs, "curves.svg", y_axis="eval").axes[0].lines[0].get_xydata().tolist() == [[10, 2], [20, 6]]
-    runs[0].evaluations.write_bytes(runs[0].evaluations.read_bytes()[:300])
-    assert re.fullmatch(r".*evaluations\.npz is cut short or damaged.*\n", cli("plot -y eval", 1).err)
 
 
 class Terminal(io.StringIO):

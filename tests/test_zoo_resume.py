@@ -12,7 +12,7 @@ import pytest
 import torch as th
 
 from sb3_arena.zoo import Config, load_agent, resume, train
-from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs.run_folder import RunFolder, find_run
 from tests.zoo_helpers import Counter, SignalAt, weights
 
@@ -336,9 +336,12 @@ def test_a_second_sigterm_ends_a_run_that_hangs_in_compiled_code():
             process.kill()
 
 
-@pytest.mark.parametrize("algo", ["cem", "reinforce", "maddpg", "dqn", "ppo"])
-def test_a_run_folder_of_format_1_opens_and_resumes(algo):
-    shutil.unpack_archive(ROOT / "tests/format_1/runs.zip", "logs")
+@pytest.mark.parametrize(
+    ("version", "algo"),
+    [(1, "dqn"), (1, "ppo"), *((version, algo) for version in (1, 2) for algo in ("cem", "reinforce", "maddpg"))],
+)
+def test_a_run_folder_of_an_earlier_format_opens_and_resumes(version, algo):
+    shutil.unpack_archive(ROOT / f"tests/format_{version}/runs.zip", "logs")
     run = find_run("logs", algo)
     before, evaluations = read_episodes(run.path), dict(np.load(run.evaluations))
     scores = evaluations["results"][-1]

@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.multi_agent import roster_of
 from sb3_arena.common.roster import Roster
+from sb3_arena.common.teams import AGENT, TEAM
 
-TEAM, AGENT = "team/", "agent/"
 #: SB3's table cuts longer keys short, and stops the run if two then look alike.
 _LONGEST_PRINTED_KEY = 30
 _MOST_PRINTED_SCORES = 12

@@ -6,6 +6,9 @@ from typing import Any
 
 from sb3_arena.common.checks import unknown_name
 
+#: What stands before a name in the key of that team's or agent's score.
+TEAM, AGENT = "team/", "agent/"
+
 Groups = dict[str, tuple[int, ...]]
 #: Each team's members, by their own names or by the name of their kind.
 Teams = Mapping[str, Hashable | Iterable[Hashable]]

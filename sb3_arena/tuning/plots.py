@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.files import atomic_write
 from sb3_arena.tuning.scoring import Scoring
-from sb3_arena.zoo.results.plot import STYLE
+from sb3_arena.zoo.results.drawing import STYLE
 
 LEAST_FOR_IMPORTANCE = 10
 

@@ -1,7 +1,11 @@
 from .configs.config import Config as Config
 from .configs.config import load_config as load_config
+from .results.compare import compare as compare
+from .results.comparison import Comparison as Comparison
+from .results.comparison import ComparisonRow as ComparisonRow
 from .results.enjoy import enjoy as enjoy
 from .results.evaluate import evaluate as evaluate
+from .results.plot import plot as plot
 from .runs.agent import load_agent as load_agent
 from .runs.agent_base import Agent as Agent
 from .runs.evaluation import Evaluation as Evaluation

@@ -1,4 +1,4 @@
-"""The flags that several commands share: those that describe a config, and those that pick a trained agent."""
+"""The flags that several commands share: those that describe a config, pick runs, or pick a trained agent."""
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -22,6 +22,7 @@ def whole_number(text: str) -> int:
 
 
 PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY:VALUE"}
+NAMES: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 COUNT: dict[str, Any] = {"type": whole_number, "metavar": "N"}
 SWITCH: dict[str, Any] = {"action": "store_true"}
 CONFIG_FLAGS = ("algo", "env", "conf_file", "hyperparams", "env_kwargs", "n_timesteps")
@@ -67,6 +68,20 @@ def config_from(args: Namespace) -> "Config":
     return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
 
 
+def add_runs_flags(parser: ArgumentParser) -> None:
+    """The flags that ``chosen_runs`` reads."""
+    add = parser.add_argument_group("which runs").add_argument
+    add("folders", nargs="*", metavar="FOLDER", help="runs, or folders of runs (default: logs)")
+    add("-f", "--exp-folder", metavar="FOLDER", help="more folders, given as in rl_zoo3", **NAMES)
+    add("-a", "--algo", type=str.lower, help="only these algorithms", **NAMES)
+    add("-e", "--env", help="only these envs", **NAMES)
+
+
+def chosen_runs(args: Namespace) -> dict[str, Any]:
+    """The arguments by which `compare` and `plot` pick their runs."""
+    return {"folders": [*args.folders, *args.exp_folder] or "logs", "algos": args.algo, "env_ids": args.env}
+
+
 def add_agent_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("which model (default: the final one of the latest run)")
     add = group.add_argument
@@ -80,7 +95,7 @@ def add_agent_flags(parser: ArgumentParser) -> None:
     add("-f", "--folder", default="logs", help="where to look (default: logs)")
     add("--exp-id", default=0, help="the run's number", **COUNT)
     add("--pretrained", help="look among the agents that come with the package", **SWITCH)
-    add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="modules that register envs")
+    add("--gym-packages", metavar="MODULE", help="modules that register envs", **NAMES)
     add("--env-kwargs", help="laid over the run's", **PAIRS)
     add = group.add_mutually_exclusive_group().add_argument
     add("--load-best", help="the model with the best evaluation", **SWITCH)

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,9 @@ from sb3_arena.zoo.configs.yaml_file import read_yaml, write_yaml
 
 FORMAT_VERSION = 3
 PRETRAINED = Path(__file__).parents[2] / "pretrained"
+
+Folders = str | Path | Iterable[str | Path]
+Names = str | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,8 @@ class RunFolder:
                 file.write(shell_command([program, *sys.argv[1:]]).encode(errors="surrogateescape") + b"\n")
         write_yaml(self.settings / "config.yml", config)
         arguments = {**arguments, "started": self.started() or time.time()}
+        if (self.settings / "args.yml").exists() and (first := self.first_format()) != FORMAT_VERSION:
+            arguments["first_format"] = first
         # Written last, since it marks the folder as a run. rl_zoo3 needs the env_kwargs key; ours are in the config.
         write_yaml(self.settings / "args.yml", {"format_version": FORMAT_VERSION, **arguments, "env_kwargs": None})
 
@@ -131,6 +136,16 @@ class RunFolder:
         if not all(isinstance(arguments.get(key), str) for key in ("algo", "env")):
             raise ValueError(f"{path} is damaged: it should name the run's algo and env.")
         return arguments
+
+    def first_format(self) -> int:
+        """The format that the run began in, whose defaults its model keeps. It is 0 for a run of rl_zoo3's."""
+        arguments = self.read_arguments()
+        return arguments.get("first_format", arguments.get("format_version", 0))
+
+    def seed(self) -> int:
+        if not isinstance(seed := self.read_arguments().get("seed"), int):
+            raise ValueError(f"{self.settings / 'args.yml'} is damaged: it should name the run's seed.")
+        return seed
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -211,19 +226,23 @@ def holds_runs(folder: str | Path) -> bool:
     return not any(Path(folder).glob("*/args.yml")) and bool(runs_under(folder))
 
 
-def select_runs(
-    folders: Sequence[str | Path], algos: Sequence[str] = (), env_ids: Sequence[str] = ()
-) -> list[RunFolder]:
+def as_list(one_or_more: Any) -> list[Any]:
+    """A lone name or path is a list of one, and not of its letters."""
+    return [one_or_more] if isinstance(one_or_more, str | Path) else list(one_or_more)
+
+
+def select_runs(folders: Folders, algos: Names = (), env_ids: Names = ()) -> list[RunFolder]:
     """``runs_under`` each folder, narrowed to some algorithms and envs. A name that matches none is an error."""
     found: dict[Path, RunFolder] = {}
-    for folder in folders:
+    for folder in as_list(folders):
         if not (runs := runs_under(folder)):
             raise ValueError(f"There are no runs in {folder}. Make one with `sb3-arena train`, or name another folder.")
         found.update((run.path.resolve(), run) for run in runs)
-    runs = list(found.values())
+    if not (runs := list(found.values())):
+        raise ValueError("Name at least one run, or folder of runs.")
     filters = [
-        ("env", [folder_name(env_id) for env_id in env_ids], lambda run: run.name),
-        ("algorithm", algos, lambda run: run.read_arguments()["algo"]),
+        ("env", [folder_name(env_id) for env_id in as_list(env_ids)], lambda run: run.name),
+        ("algorithm", as_list(algos), lambda run: run.read_arguments()["algo"]),
     ]
     for kind, wanted, get in filters:
         if wanted:

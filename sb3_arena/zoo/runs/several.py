@@ -23,7 +23,15 @@ from sb3_arena.zoo.runs.agent_file import read_timesteps
 from sb3_arena.zoo.runs.evaluation import Evaluation
 from sb3_arena.zoo.runs.options import Options
 from sb3_arena.zoo.runs.progress import Progress, Report, Standing
-from sb3_arena.zoo.runs.run_folder import RunFolder, empty_parents_removed, holds_runs, resume_command, runs_under
+from sb3_arena.zoo.runs.run_folder import (
+    Folders,
+    RunFolder,
+    as_list,
+    empty_parents_removed,
+    holds_runs,
+    resume_command,
+    runs_under,
+)
 from sb3_arena.zoo.runs.training import Result, carry_on, open_to_resume, queue, settle, train_queued
 from sb3_arena.zoo.runs.workers import Workers
 
@@ -90,7 +98,7 @@ def train_seeds(config: Config, seeds: Iterable[int], n_jobs: int | None = None,
 
 
 def resume_runs(
-    folders: Iterable[str | Path], n_timesteps: int | None = None, n_jobs: int | None = None, **flags: Any
+    folders: Folders, n_timesteps: int | None = None, n_jobs: int | None = None, **flags: Any
 ) -> list[Summary]:
     """`resume` several runs, side by side as in `train_seeds`.
 
@@ -100,7 +108,7 @@ def resume_runs(
     :param flags: as for `resume`.
     """
     runs: dict[Path, RunFolder] = {}
-    for folder in [folders] if isinstance(folders, str | Path) else folders:
+    for folder in as_list(folders):
         paths = [folder]
         if holds_runs(folder):
             paths = [run.path for run in runs_under(folder) if n_timesteps is not None or not run.is_finished()]
@@ -113,7 +121,7 @@ def resume_runs(
         config = config if n_timesteps is None else config.overlay({"n_timesteps": n_timesteps})
         left = max(config.n_timesteps - (read_timesteps(latest) if latest else 0), 0)
         train = partial(carry_on, run, n_timesteps, flags)
-        tasks.append(_Task(run, run.read_arguments()["seed"], config, train, Standing(0, left, {})))
+        tasks.append(_Task(run, run.seed(), config, train, Standing(0, left, {})))
     _, options = settle(tasks[0].config, flags)
     return _train_all(tasks, _at_once(n_jobs, len(tasks)), options, f"Resuming {len(tasks)} of the runs")
 
