@@ -399,6 +399,8 @@ def test_agents_that_join_take_spare_seats_or_stay_idle():
     messages = [decide(0)], [decide(0), decide(1, 5)], [end(0), decide(1, 6)], [decide(1)]
     env = started(*messages, max_agents=2)
     assert env.agent_ids == [[0], [-1]] and step(env)[0].tolist() == [[0], [5]]
+    env = started([decide(0)], [end(0), decide(1)], [end(1), decide(2)], max_agents=2)
+    assert [step(env)[2].tolist() for _ in range(2)] == [[True, False], [False, True]]  # The envs take turns.
 
     script = Script(*messages)
     env = scripted(script)

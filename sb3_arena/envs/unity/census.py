@@ -50,6 +50,7 @@ class Census:
         self._reports: list[Report] = []
         #: For each camera, whether it has shown nothing but flat colour so far.
         self._is_blank: dict[tuple[str, int], bool] = {}
+        known: set[str] = set()
         unseen_ids, n_decisions = set(awaited_ids), 0
         for _ in range(n_steps + _MAX_REPORTS_TO_APPEAR):
             if self._reports:
@@ -58,7 +59,7 @@ class Census:
             self._note(report)
             n_decisions += bool(report.decisions)
             unseen_ids.difference_update(*(batch.ids for batch in report.decisions.values()))
-            known = {*scene.behaviors, *map(base_name, scene.behaviors)}
+            known.update(report.decisions, map(base_name, report.decisions))
             if n_decisions > n_steps and known.issuperset(awaited) and not unseen_ids:
                 break
         if not n_decisions:

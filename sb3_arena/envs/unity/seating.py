@@ -191,6 +191,8 @@ class Seating:
 
     def _age(self, seat: int) -> tuple[int, ...]:
         agent = self.agents[seat]
+        if self.match_size == 1:  # Spare seats first, since an evaluation waits for an episode from every env.
+            return agent.id, seat
         return agent.id == NOBODY, agent.group, agent.id, seat
 
     def _warn_of(self, agent: Agent) -> None:
