@@ -163,7 +163,7 @@ class Solo(Game):
 
 
 class Banana(Solo):
-    """Udacity's spaces. Random play scores 5 of 20."""
+    """Udacity's spaces. The most is 20."""
 
     actuators, n_steps = (0, (4,)), 20
 
@@ -178,7 +178,7 @@ class Banana(Solo):
 
 
 class Reacher(Solo):
-    """Udacity's spaces. Random play scores about 17 of 40."""
+    """Udacity's spaces. The most is 40."""
 
     actuators, n_steps, parameters = (4, ()), 20, ("goal_size", "goal_speed")
 
@@ -193,7 +193,7 @@ class Reacher(Solo):
 
 
 class Ball(Solo):
-    """3DBall's spaces. The ball falls off a platform that is tilted wrongly. Random play scores about -0.9 of 2."""
+    """3DBall's spaces. The ball falls off a platform that is tilted wrongly. The most is 2."""
 
     actuators, n_steps = (2, ()), 20
 
@@ -242,7 +242,7 @@ class PushBlockCollab(Solo):
 
 
 class WallJump(Solo):
-    """Each episode brings a wall, and with it a behaviour. Go forward, and jump if it is big. Random play: 0.3 of 1."""
+    """Each episode brings a wall, and with it a behaviour. Go forward, and jump if it is big."""
 
     actuators, n_steps = (0, (3, 3, 3, 2)), 2
 
@@ -259,7 +259,7 @@ class WallJump(Solo):
 
 
 class Match3(Solo):
-    """A board asks for a move once its pieces have settled, and 3 of its 12 moves are valid. Random play: 2 of 5."""
+    """A board asks for a move once its pieces have settled, and 3 of its 12 moves are valid. The most is 5."""
 
     actuators = 0, (12,)
 
@@ -295,7 +295,7 @@ class Match3(Solo):
 class DungeonEscape(Game):
     """Three agents in each area. One must give its life to kill the dragon (1) before another can leave (2).
 
-    Lava (3) kills too. Only the group is paid, so the dead get nothing. Random play escapes 0.3 of the time.
+    Lava (3) kills too. Only the group is paid, so the dead get nothing. The most is 2: two escape.
     """
 
     actuators = 0, (7,)
