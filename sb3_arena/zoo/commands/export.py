@@ -1,35 +1,28 @@
 """``sb3-arena export``."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
+from sb3_arena import zoo
 from sb3_arena.zoo.commands.flags import add_agent_flags, open_agent
-
-EXPORT_FILES = {"onnx": "policy.onnx", "pth": "checkpoint_actor.pth"}
+from sb3_arena.zoo.results.export.formats import SUFFIXES, read_output
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_agent_flags(parser)
     add = parser.add_argument
-    add("--format", choices=EXPORT_FILES, help="policy.onnx (default) or checkpoint_actor.pth")
-    add("-o", "--output", metavar="PATH", help="a .onnx or .pth file, or a folder (default: the run's)")
+    add(
+        "--format",
+        choices=SUFFIXES,
+        help="onnx (default): a graph of predict; unity: one for Behavior Parameters; pth: a plain state dict; "
+        "udacity: the course's checkpoints, scores and plot",
+    )
+    add("-o", "--output", metavar="PATH", help="a folder (default: the model's), or a .onnx or .pth file")
+    add("--threshold", type=float, metavar="SCORE", help="for udacity (default: the run's, or else the env's)")
 
 
 def run(args: Namespace) -> None:
-    from sb3_arena.zoo.results.export import export_actors, export_onnx
-
-    suffix = Path(args.output or "").suffix.lower().removeprefix(".")
-    suffix = "pth" if suffix == "pt" else suffix
-    names_a_file = suffix in EXPORT_FILES
-    kind = args.format or (suffix if names_a_file else "onnx")
-    if names_a_file and suffix != kind:
-        raise ValueError(f"--format {kind} cannot be written to {args.output}. End its name with .{kind}.")
+    read_output(args.output, args.format)
     path, agent = open_agent(args, device="cpu")
-    output = Path(args.output or ("." if args.pretrained else path.parent))
-    file = output if names_a_file else output / EXPORT_FILES[kind]
     with agent:
-        if kind == "pth":
-            print("Wrote", *export_actors(agent, file))
-        else:
-            difference = export_onnx(agent, file)
-            print(f"Wrote {file}. Under onnxruntime it matches predict to {difference:.1e}.")
+        output = args.output or ("." if args.pretrained else path.parent)
+        print(zoo.export(agent, output, args.format, threshold=args.threshold))
