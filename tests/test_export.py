@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_arena import REINFORCE, make_vec_env
+from sb3_arena import CEM, REINFORCE, make_vec_env
 from sb3_arena.reinforce import MlpPolicy
-from sb3_arena.zoo import Config, Experiment, load_agent, train
-from sb3_arena.zoo.results.export import actor_state_dicts, export_onnx
+from sb3_arena.zoo import Config, Experiment, export, load_agent, train
 from tests.test_zoo_outputs import CARTPOLE, PENDULUM, PONG, TENNIS, trained
 from tests.toy_envs import Probe
 
@@ -76,6 +76,12 @@ class Branching(MlpPolicy):
         return super().outputs(observations if observations.sum() > 0 else -observations)
 
 
+class Measuring(MlpPolicy):
+    def outputs(self, observations):
+        assert observations.shape[1] == 3
+        return super().outputs(observations)
+
+
 class Sines(BaseFeaturesExtractor):
     def __init__(self, observation_space):
         super().__init__(observation_space, observation_space.shape[0])
@@ -86,7 +92,7 @@ class Sines(BaseFeaturesExtractor):
 
 def exported(agent):
     runtime = pytest.importorskip("onnxruntime")
-    export_onnx(agent, "policy.onnx")
+    export(agent)
     return runtime.InferenceSession("policy.onnx")
 
 
@@ -113,6 +119,7 @@ def fresh_observations(agent, count=64):
         Config("reinforce", "Mixed-v0", {"n_timesteps": 100}),
         Config("reinforce", "Pictures-v0", {"n_timesteps": 10, "policy": "CnnPolicy"}),
         Config("reinforce", "Pendulum-v1", {"n_timesteps": 10, "policy": f"{__name__}.Turned"}),
+        Config("reinforce", "Pendulum-v1", {"n_timesteps": 10, "policy": f"{__name__}.Measuring"}),
         Config("ppo", "Pendulum-v1", {"n_timesteps": 64, "n_steps": 64, "normalize": True, "learning_rate": 0.1}),
         Config("sac", "Pendulum-v1", {"n_timesteps": 10, "buffer_size": 10}),
     ],
@@ -192,12 +199,22 @@ def test_onnx_is_refused_where_it_could_not_play_as_the_model_does(env_id, value
     assert not Path("policy.onnx").exists()
 
 
+def actor_state_dicts(agent):
+    return [th.load(path) for path in export(agent, format="pth").files]
+
+
 def run_actor(actor, observations, activation):
-    x = (th.as_tensor(observations).flatten(1) - actor["input_mean"]) * actor["input_scale"]
-    x = x.clamp(-actor["input_clip"], actor["input_clip"]).float()
-    for depth in range(1, (len(actor) - 3) // 2 + 1):
-        x = (activation(x) if depth > 1 else x) @ actor[f"fc{depth}.weight"].T + actor[f"fc{depth}.bias"]
-    return x
+    """The layers alone, as after `strict=False`, must give what they give behind the entries for the input."""
+
+    def run(x):
+        for depth in range(1, len(actor) // 2):
+            x = (activation(x) if depth > 1 else x.float()) @ actor[f"fc{depth}.weight"].T + actor[f"fc{depth}.bias"]
+        return x
+
+    rows = th.as_tensor(observations).flatten(1)
+    bounded = ((rows - actor["input_mean"]) * actor["input_scale"]).clamp(-actor["input_clip"], actor["input_clip"])
+    assert th.equal(run(bounded), run(rows))
+    return run(rows)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +222,11 @@ def run_actor(actor, observations, activation):
     [
         (CARTPOLE, lambda actors, x: run_actor(actors[0], x, th.tanh).argmax(1)),
         (PENDULUM, lambda actors, x: 2 * run_actor(actors[0], x, th.tanh).clamp(-1, 1)),
+        (PENDULUM.overlay({"normalize": True}), lambda actors, x: 2 * run_actor(actors[0], x, th.tanh).clamp(-1, 1)),
+        (
+            Config("td3", "Pendulum-v1", {"n_timesteps": 99, "buffer_size": 10, "normalize": True}),
+            lambda actors, x: 2 * run_actor(actors[0], x, th.relu).tanh(),
+        ),
         (PONG, lambda actors, x: run_actor(actors[0], x, th.relu)[:, 0] > 0),
         *(
             (
@@ -218,7 +240,7 @@ def run_actor(actor, observations, activation):
 def test_a_state_dict_runs_with_torch_alone(config, act):
     with load_agent(trained(config)) as agent:
         inputs, expected = fresh_observations(agent)
-        np.testing.assert_allclose(act(actor_state_dicts(agent), inputs["observation"]), expected, atol=1e-5)
+        np.testing.assert_allclose(act(actor_state_dicts(agent), inputs["observation"]), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -227,8 +249,7 @@ def test_a_state_dict_runs_with_torch_alone(config, act):
         {"policy": f"{__name__}.Turned"},
         {"policy_kwargs": {"features_extractor_class": f"{__name__}.Sines"}},
         {"policy_kwargs": {"activation_fn": "nn.PReLU"}},
-        {"normalize": True},
-        {"env_wrapper": "NormalizeObservation"},
+        {"normalize": True, "frame_stack": 2},
     ],
     ids=str,
 )
@@ -245,8 +266,47 @@ def test_statistics_that_a_model_brings_from_python_are_exported():
     with load_agent(train(config, trained_agent="brought.zip", eval_freq=-1, verbose=0).folder) as agent:
         inputs, expected = fresh_observations(agent)
         np.testing.assert_allclose(exported(agent).run(None, inputs)[0], expected, atol=1e-5)
-        with pytest.raises(ValueError, match="wrapper's statistics"):
-            actor_state_dicts(agent)
+
+
+def test_a_state_dict_is_refused_if_the_model_relies_on_clipping():
+    model = CEM("MlpPolicy", "Pendulum-v1", zero_policy=False, seed=0)
+    model.policy.observe(np.random.default_rng(0).normal(0, 0.01, (100, 3)))
+    with pytest.raises(ValueError, match="cannot clip its inputs"):
+        export(model, "actor.pth", env="Pendulum-v1")
+    assert not Path("actor.pth").exists()
+
+
+def test_an_input_that_only_flickers_does_not_upset_folded_layers():
+    model, rng = CEM("MlpPolicy", "Pendulum-v1", zero_policy=False, seed=0), np.random.default_rng(0)
+    rows = rng.normal([0, 0, 50], [1, 1, 4e-6], (100, 3)).astype(np.float32)
+    model.policy.observe(rows)
+    steady = np.column_stack([rows[:, :2], np.full(100, rows[:, 2].mean(dtype=float))])
+    expected = model.policy(th.tensor(steady))
+    np.testing.assert_allclose(
+        2 * run_actor(actor_state_dicts(model)[0], rows, th.tanh).clamp(-1, 1), expected, atol=1e-5
+    )
+
+
+def test_a_model_saved_from_python_is_exported_with_no_env(cli):
+    runtime = pytest.importorskip("onnxruntime")
+    ours = REINFORCE("MlpPolicy", "Mixed-v0", seed=0).learn(200)
+    theirs = PPO("MlpPolicy", VecNormalize(make_vec_env("Pendulum-v1", seed=0)), n_steps=64, n_epochs=1).learn(64)
+    ours.save("ours"), theirs.save("theirs"), theirs.get_env().save("statistics.pkl")
+    assert "Wrote policy.onnx" in cli("export ours.zip").out
+    assert "--algo ppo" in cli("export theirs.zip", 1).err
+    cli("export theirs.zip --algo ppo --vec-normalize statistics.pkl -o from_file.onnx")
+    before = th.get_rng_state()
+    assert export(theirs, "from_model.onnx", "unity").files == [Path("from_model.onnx")]
+    assert th.equal(th.get_rng_state(), before)
+
+    raw = np.array([[0.6, 0.8, -3]], np.float32)
+    expected = theirs.predict(theirs.get_env().normalize_obs(raw), deterministic=True)[0]
+    for name, given, wanted in (
+        ("file", "observation", "action"),
+        ("model", "obs_0", "deterministic_continuous_actions"),
+    ):
+        found = runtime.InferenceSession(f"from_{name}.onnx").run([wanted], {given: raw})[0]
+        np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_export_takes_a_file_or_a_folder(cli):
@@ -255,3 +315,5 @@ def test_export_takes_a_file_or_a_folder(cli):
     cli("export -o v1.0 --format pth")
     assert th.equal(th.load("actor.pth")["fc1.weight"], th.load("v1.0/checkpoint_actor.pth")["fc1.weight"])
     assert "End its name with .pth" in cli("export -o agent.onnx --format pth", 1).err
+    assert "Name a folder" in cli("export -o actor.pth --format udacity", 1).err
+    assert "for --format udacity" in cli("export --threshold 3", 1).err

@@ -5,6 +5,8 @@ from .results.comparison import Comparison as Comparison
 from .results.comparison import ComparisonRow as ComparisonRow
 from .results.enjoy import enjoy as enjoy
 from .results.evaluate import evaluate as evaluate
+from .results.export.export import export as export
+from .results.export.unity_rules import check_unity_model as check_unity_model
 from .results.plot import plot as plot
 from .runs.agent import load_agent as load_agent
 from .runs.agent_base import Agent as Agent

@@ -129,9 +129,9 @@ def state_dict(layers: Sequence[Layer], first_name: str = "fc1") -> dict[str, th
 
 def check_folding(agent: Agent, actors: Sequence[PlainNetwork]) -> str:
     """Refuse actors that would play differently once folded. Returns a sentence on how alike they play."""
-    if not agent.has_env:
+    parts, *_, are_real = take_samples(agent)
+    if not are_real:
         return "With no env to play, nothing has shown that the model's clipping of far-out inputs can be left out."
-    parts = take_samples(agent).parts
     rows = flatten(parts.get("", parts), agent.model.observation_space).astype(np.float32)
     share = max(actor.share_changed_by_folding(rows) for actor in actors)
     if share > _MOST_DIFFERING:

@@ -66,7 +66,7 @@ def _widened(part: th.Tensor, space: spaces.Space) -> th.Tensor:
 
 def onnx_graph(agent: Agent) -> tuple[bytes, float]:
     """The graph, once onnxruntime has shown that it acts as `predict` does; and the largest difference."""
-    parts, masks, expected = take_samples(agent)
+    parts, masks, expected, _ = take_samples(agent)
     inputs = {key or "observation": part for key, part in parts.items()}
     if masks is not None:
         inputs[_unused_name("action_masks", inputs)] = masks

@@ -9,7 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_arena.common.features import unflatten
 from sb3_arena.common.masks import MASK_KEY, MaskReader, mask_size
 from sb3_arena.common.wrapper_statistics import WrapperStatistics, by_key
-from sb3_arena.envs.players import takes_masks
+from sb3_arena.envs.agent_slots import AgentsAsSlots
+from sb3_arena.envs.players import fits, takes_masks
 from sb3_arena.zoo.runs.agent_base import Agent
 from sb3_arena.zoo.runs.evaluation import seeded_play
 
@@ -22,10 +23,17 @@ class Samples(NamedTuple):
     parts: dict[str, np.ndarray]
     masks: np.ndarray | None
     actions: np.ndarray
+    are_real: bool = True
 
 
 def take_samples(agent: Agent) -> Samples:
-    return _played(agent, agent.evaluation_env(1)) if agent.has_env else _drawn(agent)
+    if not agent.has_env:
+        return _drawn(agent)
+    model, env = agent.model, agent.evaluation_env(1)
+    # A policy that learned by self-play is evaluated on the bare game, where it can play every agent.
+    if not fits(model, env.observation_space, env.action_space) and agent.outer_statistics() is None:
+        env = AgentsAsSlots(env)
+    return _played(agent, env) if fits(model, env.observation_space, env.action_space) else _drawn(agent)
 
 
 def predict(agent: Agent, raw_observations: Any, masks: np.ndarray | None) -> np.ndarray:
@@ -87,7 +95,7 @@ def _drawn(agent: Agent) -> Samples:
         roster = getattr(model, "roster", None)
         n_options = roster.n_options if roster else mask_size(model.action_space)
         masks = random_masks([n_options], rng) if n_options else None
-    return Samples(parts, masks, predict(agent, parts.get("", parts), masks))
+    return Samples(parts, masks, predict(agent, parts.get("", parts), masks), are_real=False)
 
 
 def _played(agent: Agent, env: VecEnv) -> Samples:
