@@ -376,7 +376,10 @@ def test_a_player_that_ignores_the_goodbye_is_killed_with_its_children(tmp_path,
     assert is_gone(diary(path)[0]["pid"])
 
 
-def test_ctrl_c_while_waiting(tmp_path):
+def test_ctrl_c_while_waiting(tmp_path, request):
+    # A shell's background job starts with Ctrl-C ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     path = build(tmp_path, fault="hang", fault_at=5)
     env = UnityVecEnv(path, census_steps=0)
     env.reset()
@@ -393,7 +396,7 @@ def test_ctrl_c_while_waiting(tmp_path):
 def test_without_the_extra_and_without_close(tmp_path):
     """One fresh Python, since each costs seconds: first the extra is hidden, then Ctrl-C comes between two steps."""
     script = """
-import os, signal, sys
+import sys
 sys.modules.update(dict.fromkeys(["grpc", "mlagents_envs"]))
 from sb3_arena.envs import UnityVecEnv
 try:
@@ -402,7 +405,7 @@ except ImportError as error:
     print(error)
 del sys.modules["grpc"], sys.modules["mlagents_envs"]
 env = UnityVecEnv(sys.argv[1])
-os.kill(os.getpid(), signal.SIGINT)
+raise KeyboardInterrupt
 """
     path = build(tmp_path)
     result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, timeout=120)

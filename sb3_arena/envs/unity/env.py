@@ -1,6 +1,5 @@
 """A Unity scene as a VecEnv."""
 
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +12,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_arena.common.checks import check_choice, check_flag, check_number
-from sb3_arena.common.masks import MASK_KEY
 from sb3_arena.common.roster import SCORE_RULES
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
@@ -21,15 +19,12 @@ from sb3_arena.common.teams import Teams
 from sb3_arena.envs.unity import udacity
 from sb3_arena.envs.unity.census import kind_in
 from sb3_arena.envs.unity.description import UnityAgent
+from sb3_arena.envs.unity.episodes import Episodes
 from sb3_arena.envs.unity.errors import UnityError
 from sb3_arena.envs.unity.launch import Casting, Launcher, refuse
-from sb3_arena.envs.unity.layout import Form, Layout, Readings, byte_sensors, make_roster
-from sb3_arena.envs.unity.matches import Finish, Matches
+from sb3_arena.envs.unity.layout import Form, Layout, byte_sensors, make_roster
 from sb3_arena.envs.unity.mlagents import import_mlagents
 from sb3_arena.envs.unity.scene import Scene, base_name
-from sb3_arena.envs.unity.seating import Ending
-
-Info = dict[str, Any]
 
 
 class UnityVecEnv(VecEnv):
@@ -119,8 +114,7 @@ class UnityVecEnv(VecEnv):
         )
         self._parameters: dict[str, float] = {}
         self._scenes: list[Scene] = []
-        # None until `reset()`.
-        self._observations: Any = None
+        self._needs_reset = True
         # Nothing has happened since the launch, so `reset()` has nothing to do.
         self._is_fresh = False
         self._closed = False
@@ -136,28 +130,21 @@ class UnityVecEnv(VecEnv):
                 options = {"match_score": match_score, "teams": teams, "stack_agents": stack_agents}
                 refuse("single agents: set agents_per_match too", **options)
             teams = False if not self._is_match or (teams is None and match_score == "max") else teams
-            self._lay_out(
-                "single" if not self._is_match else "stacked" if stack_agents else "joined", teams, uint8_pictures
-            )
+            form: Form = "single" if not self._is_match else "stacked" if stack_agents else "joined"
+            self._lay_out(form, teams, uint8_pictures)
         except BaseException as error:
             self._abandon(error)
             raise
-        n_envs, envs_per_player = self._stage.n_seats // size, len(seating.agents) // size
         project = udacity.project_of(seating.scene.behaviors)
-        self._score_rule = match_score or udacity.SCORE_RULES.get(project, "sum")
-        self._follow_the_course(project, envs_per_player)
+        score_rule = match_score or udacity.SCORE_RULES.get(project, "sum")
+        self._follow_the_course(project, score_rule)
         if self._is_match:
             self.n_agents = size
-        has_groups = any(agent.group for agent in seating.agents)
-        self._matches = Matches(n_envs, size, has_groups)
         # Agents of different behaviours in one team, and in no group, may have nothing to do with each other.
         play_together = isinstance(agents_per_match, int) or self.roster.has_rivals
-        self._doubts_pairing = play_together and envs_per_player > 1 and not (has_groups or matches)
-        super().__init__(n_envs, self._layout.observation_space, self._layout.action_space)
-        self._actions_shape = (n_envs, *(self.action_space.shape or ()))
-        self._totals = np.zeros((n_envs, size))
-        self._n_steps, self._starts, self._start_time = 0, np.zeros(n_envs, int), time.time()
-        self._ones = np.ones(size, np.float32)
+        self._episodes = Episodes(self._stage, self._layout, score_rule, play_together and not matches)
+        super().__init__(self._episodes.n_envs, self._layout.observation_space, self._layout.action_space)
+        self._actions_shape = (self.num_envs, *(self.action_space.shape or ()))
 
     def _lay_out(self, form: Form, teams: Teams | Literal[False] | None, uint8_pictures: bool | None) -> None:
         """Make the roster and the spaces from the first match's seats."""
@@ -174,22 +161,21 @@ class UnityVecEnv(VecEnv):
         team_of = {position: team for team, own in self.roster.teams.items() for position in own}
         self._layout = Layout([replace(x, team=team_of[i]) for i, x in enumerate(agents)], self.roster, form)
 
-    def _follow_the_course(self, project: str, envs_per_player: int) -> None:
+    def _follow_the_course(self, project: str, score_rule: str) -> None:
         if project == "Tennis":
             if self._match_size != 2:
                 return
             self.cooperative = True  # Declare what our simulator does.
             self.symmetry = Symmetry(agents=(1, 0)) if self.symmetry is None else self.symmetry
-        if not self._is_match or self._score_rule == udacity.SCORE_RULES.get(project, "sum"):
+        if not self._is_match or score_rule == udacity.SCORE_RULES.get(project, "sum"):
             self.reward_threshold = udacity.THRESHOLDS.get(project)
         if project == "Reacher":
-            self.envs_per_episode = envs_per_player
+            self.envs_per_episode = len(self._stage.seatings[0].agents) // self._match_size
 
     @property
     def agent_ids(self) -> list[list[int]]:
         """Unity's ids of the latest agents in each parallel env, or -1 for none yet. Each player has its own."""
-        ids = [agent.id for seating in self._stage.seatings for agent in seating.agents]
-        return np.reshape(ids, (-1, self._match_size)).tolist()
+        return self._stage.agent_ids().tolist()
 
     def set_environment_parameters(self, parameters: Mapping[str, float]) -> None:
         """Change numbers that the scene reads. They arrive with the next step or, under API-4, the next `reset()`.
@@ -227,19 +213,16 @@ class UnityVecEnv(VecEnv):
                 self._launch(seed)
             elif not self._is_fresh:
                 self._stage.reset()
-            self._is_fresh = False
-            self._totals[:], self._starts[:] = 0, self._n_steps
-            self._matches.start(self._stage.acting())
-            self.reset_infos = self._turn_infos()
-            self._observations = self._layout.observe(self._readings())
-            return self._observations
+            self._is_fresh = self._needs_reset = False
+            self.reset_infos = self._episodes.start(self._stage)
+            return self._episodes.observations
         except BaseException as error:
             self._abandon(error)
             raise
 
     def step_async(self, actions: np.ndarray) -> None:
         """Send a row of actions for each parallel env. Those of agents that did not ask for a decision are dropped."""
-        if self._observations is None or self._stage.awaits_report:
+        if self._needs_reset or self._stage.awaits_report:
             raise UnityError("This env is closed. Make a new one." if self._closed else "Call reset() before step().")
         actions = np.asarray(actions)
         if actions.shape != self._actions_shape:
@@ -254,107 +237,14 @@ class UnityVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         """Let the scene run until any of our agents asks for a decision."""
         try:
-            return self._finish_step()
+            return self._episodes.finish_step(self.reset_infos)
         except BaseException as error:
             self._abandon(error)
             raise
 
-    def _finish_step(self) -> VecEnvStepReturn:
-        rewards, endings = self._stage.finish_step()
-        matches, acted, was_regular = self._matches, self._matches.acting, self._matches.is_regular
-        finishes = matches.advance(endings, self._stage.acting())
-        readings = self._readings()
-        observations, infos = self._layout.observe(readings), self._turn_infos()
-        agent_rewards = rewards.reshape(self._totals.shape)
-        self._totals += agent_rewards
-        self._n_steps += 1
-        dones = np.zeros(self.num_envs, bool)
-        if finishes:
-            last_observations = self._last_observations(finishes, endings, readings)
-            for finish, last in zip(finishes, last_observations, strict=True):
-                dones[finish.match], self.reset_infos[finish.match] = True, infos[finish.match]
-                infos[finish.match] = self._last_info(finish, last, endings)
-        if self._is_match:
-            for index, info in enumerate(infos):
-                info["agent_rewards"] = agent_rewards[index]
-            rewards = agent_rewards.dot(self._ones)  # Cheaper than sum().
-            if self._doubts_pairing and not matches.is_regular:
-                self._check_pairing()
-        elif not (was_regular and matches.is_regular):
-            # As in `AgentsAsSlots`, a single agent that waits keeps what it last saw, from which a value can be judged.
-            waiting = matches.waiting()[:, 0]
-            for part, earlier in zip(_parts(observations), _parts(self._observations), strict=True):
-                part[waiting] = earlier[waiting]
-            for info, has_acted in zip(infos, acted[:, 0].tolist(), strict=True):
-                info["is_absent"] = not has_acted
-        self._observations = observations
-        return observations, rewards, dones, infos
-
-    def _readings(self) -> Readings:
-        return {behavior: self._stage.readings(behavior) for behavior in self._layout.positions}
-
-    def _turn_infos(self) -> list[Info]:
-        """Who may do what on the latest observations."""
-        if self._matches.is_regular:
-            infos: list[Info] = [{} for _ in range(self.num_envs)]
-        else:
-            pairs = zip(self._matches.acting.copy(), self._matches.out(), strict=True)
-            infos = [{"agents_acting": acting, "agents_out": out} for acting, out in pairs]
-        if self._layout.n_options:
-            for info, mask in zip(infos, self.action_masks(), strict=True):
-                info[MASK_KEY] = mask
-        return infos
-
-    def _last_observations(self, finishes: list[Finish], endings: dict[int, Ending], readings: Readings) -> list[Any]:
-        """What the agents of these matches saw as they ended. Those that had left before see zeros."""
-        if not next(iter(endings.values())).readings:  # API-4 never shows the final state.
-            return [_row(self._observations, finish.match, copy=True) for finish in finishes]
-        last = {}
-        for behavior, positions in self._layout.positions.items():
-            rows = []
-            for match, still_in in finishes:
-                for row, position in enumerate(positions, match * len(positions)):
-                    if ending := endings.get(match * self._match_size + position):
-                        rows.append(ending.readings)
-                    else:
-                        plays_on = still_in is not None and still_in[position]
-                        rows.append([sensor[row] * plays_on for sensor in readings[behavior]])
-            last[behavior] = [np.array(sensor) for sensor in zip(*rows, strict=True)]
-        observations = self._layout.observe(last)
-        return [_row(observations, row) for row in range(len(finishes))]
-
-    def _last_info(self, finish: Finish, last_observation: Any, endings: dict[int, Ending]) -> Info:
-        match, still_in = finish
-        info: Info = {"terminal_observation": last_observation, "TimeLimit.truncated": still_in is not None}
-        if self._is_match:
-            info.update(self.roster.scores(self._totals[match], self._score_rule))
-            if still_in is not None and not still_in.all():
-                seats = range(match * self._match_size, (match + 1) * self._match_size)
-                has_observation = self._matches.acting[match] | [seat in endings for seat in seats]
-                info.update(agents_acting=still_in & has_observation, agents_out=~still_in)
-        info["episode"] = {
-            "r": info["match_score"] if self._is_match else self._totals.item(match, 0),
-            "l": self._n_steps - self._starts.item(match),
-            "t": time.time() - self._start_time,
-        }
-        self._totals[match], self._starts[match] = 0, self._n_steps
-        return info
-
-    def _check_pairing(self) -> None:
-        """A wrong pairing shows at the first ending: a whole match's worth of agents restart, in several matches."""
-        restarted = self._matches.restarted()
-        self._doubts_pairing = not restarted.any()
-        if restarted.any(1).sum() > 1 and restarted.sum() % self._match_size == 0:
-            ids = np.array(self.agent_ids)
-            raise UnityError(
-                f"The agents {ids[restarted][:12].tolist()} restarted together, and the other agents of their matches, "
-                f"such as {ids[restarted.any(1)][0].tolist()}, played on. They seem to be paired wrongly: list each "
-                "match's ids in `matches`."
-            )
-
     def match_scores(self) -> np.ndarray:
         """The score so far of each parallel env's episode."""
-        return np.array([self.roster.scores(totals, self._score_rule)["match_score"] for totals in self._totals])
+        return self._episodes.scores()
 
     def action_masks(self) -> np.ndarray:
         """(envs, options): True where the scene allows a discrete option. A match has its agents' end to end."""
@@ -367,7 +257,7 @@ class UnityVecEnv(VecEnv):
             error.add_note("Interrupted while waiting for Unity, which has been shut down. reset() restarts it.")
 
     def _stop(self) -> None:
-        scenes, self._scenes, self._observations = self._scenes, [], None
+        scenes, self._scenes, self._needs_reset = self._scenes, [], True
         with ExitStack() as all_of_them:
             # An env that the user opened stays open for another try.
             for scene in scenes if self._launcher.open_env is None else ():
@@ -383,7 +273,7 @@ class UnityVecEnv(VecEnv):
     def get_images(self) -> Sequence[np.ndarray | None]:
         """What the first camera of each parallel env sees."""
         for behavior, positions in self._layout.positions.items():
-            sensors = self._stage.readings(behavior) if self._observations is not None else ()
+            sensors = () if self._needs_reset else self._stage.readings(behavior)
             for pictures in (sensor[:: len(positions)] for sensor in sensors if sensor.ndim == 4):
                 colours = pictures[:, [-3, -2, -1] if pictures.shape[1] >= 3 else [-1] * 3]
                 return list(np.rint(colours.clip(0, 1) * 255).astype(np.uint8).transpose(0, 2, 3, 1))
@@ -410,13 +300,3 @@ class UnityVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Episodes are reported as a Monitor would. Told so, SB3 takes a match's score and not the sum of rewards."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
-
-
-def _parts(observations: Any) -> list[np.ndarray]:
-    return list(observations.values()) if isinstance(observations, dict) else [observations]
-
-
-def _row(observations: Any, index: int, copy: bool = False) -> Any:
-    if isinstance(observations, dict):
-        return {key: _row(part, index, copy) for key, part in observations.items()}
-    return observations[index].copy() if copy else observations[index]

@@ -79,6 +79,7 @@ class Layout:
             if not agent.parts or not (agent.n_continuous or agent.branches):
                 lacking = "actions" if agent.parts else "sensors"
                 raise UnityError(f"The agents of {agent.name} have no {lacking}. Give them some in Unity.")
+        self.roster, self.form = roster, form
         behaviors = [Behavior(agent.sensor_shapes, agent.n_continuous, agent.branches) for agent in agents]
         #: The positions in a match of the agents with each Behavior.
         self.positions = {own: [i for i, other in enumerate(behaviors) if other == own] for own in behaviors}

@@ -10,7 +10,10 @@ from sb3_arena.envs.unity.scene import Actions, Batch, Report, Scene, behavior_o
 
 
 class OpenScene(Scene):
-    """:param env: the user's env."""
+    """Reads its steps into the reports that our own client gives.
+
+    :param env: the user's env.
+    """
 
     def __init__(self, env: BaseEnv) -> None:
         if not isinstance(env, BaseEnv):

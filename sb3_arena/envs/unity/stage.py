@@ -11,7 +11,8 @@ from sb3_arena.envs.unity.seating import Ending, Seating
 
 
 class Stage:
-    """
+    """Sends to every player before it waits for any, so that they run side by side.
+
     :param seatings: one for each player.
     :param timeout: seconds for which a scene may run without a decision for us to make.
     """
@@ -63,6 +64,11 @@ class Stage:
             for seating in running:
                 seating.scene.send_actions({})
         self.awaits_report = False
+
+    def agent_ids(self) -> np.ndarray:
+        """(matches, agents): Unity's id of the latest agent in each seat."""
+        ids = [agent.id for seating in self.seatings for agent in seating.agents]
+        return np.reshape(ids, (-1, self.seatings[0].match_size))
 
     def acting(self) -> np.ndarray | None:
         """For each seat, whether its agent asks for a decision. None if all do."""
