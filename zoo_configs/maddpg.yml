@@ -48,6 +48,39 @@ unity:Tennis:
     symmetry: {agents: [1, 0]}
     no_graphics: true
 
+# These were not tuned on real Unity. Each of Reacher's twenty arms is a parallel env.
+unity:Reacher: &reacher
+  n_timesteps: 4000000
+  n_envs: 1
+  learning_rate: 1.0e-3
+  learning_starts: 20000
+  updates_per_step: 0.05
+  noise_half_life: 200000
+  env_kwargs: {no_graphics: true}
+  # The critic is laid out as in Udacity's course, so that `export --format udacity` can write it.
+  policy_kwargs: {net_arch: [128, 128], action_layer: 1, layer_norm: false}
+
+# Both builds are called Reacher. This section serves the one with one arm, in a folder called Reacher_One.
+unity:Reacher_One:
+  <<: *reacher
+  n_timesteps: 600000
+  learning_starts: 5000
+  updates_per_step: 0.5
+  noise_half_life: 40000
+
+unity:3DBall:
+  n_timesteps: 200000
+  n_envs: 1
+  updates_per_step: 0.1
+  env_kwargs: {no_graphics: true}
+
+# Any other scene. Agents that Unity has in one group, or in opposing teams, are trained as a match.
+unity:
+  n_timesteps: 200000
+  n_envs: 1
+  shared_actor: true  # As in Unity, where a behaviour has one model.
+  env_kwargs: {agents_per_match: auto}
+
 Pendulum-v1:
   n_timesteps: 10000
   n_envs: 4

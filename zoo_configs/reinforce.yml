@@ -69,6 +69,8 @@ unity:Banana:
   n_timesteps: 600000
   n_envs: 1
   env_kwargs: {no_graphics: true}
+  # As in Udacity's course, so that `export --format udacity` can write it.
+  policy_kwargs: {net_arch: [64, 64], activation_fn: nn.ReLU}
 
 unity:3DBall:
   n_timesteps: 300000
