@@ -1,7 +1,12 @@
 """Unity's model files keep its rules, and play from raw sensor data as the model does."""
 
+import itertools
 import os
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +18,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
 from sb3_arena.common.labels import labelled
+from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs import AgentsAsSlots, SelfPlay, UnityVecEnv
-from sb3_arena.envs.unity import UnityAgent
+from sb3_arena.envs.players import ModelPlayer
+from sb3_arena.envs.unity import UnityAgent, unity_agents
 from sb3_arena.reinforce import MlpPolicy
-from sb3_arena.zoo import check_unity_model, evaluate, export
+from sb3_arena.zoo import check_unity_model, export
 from tests.test_export import Branching
 from tests.toy_envs import Probe
 
@@ -53,8 +60,15 @@ def scrambled(model, std=0.3):
     return model
 
 
+@cache
+def session_of(graph):
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return runtime.InferenceSession(graph, options)
+
+
 def run(path, sensors, masks=None):
-    session = runtime.InferenceSession(path)
+    session = session_of(Path(path).read_bytes())
     inputs = {f"obs_{i}": np.asarray(values, np.float32) for i, values in enumerate(sensors)}
     inputs |= {} if masks is None else {"action_masks": np.asarray(masks, np.float32)}
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
@@ -82,17 +96,18 @@ def best_allowed(scores, masks):
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_a_file_acts_on_raw_sensors_as_the_model_does(algorithm, agent, settings):
-    env, rng = scene_of(agent), np.random.default_rng(1)
+    env, rng, settings = scene_of(agent), np.random.default_rng(1), deepcopy(settings)  # SB3 adds to policy_kwargs.
     if agent is not CAMERA:
         env = VecNormalize(env)
         env.obs_rms.update(rng.normal(3, 2, (50, 11)))
     is_dict = agent is CAMERA and algorithm is not MADDPG
-    model = scrambled(algorithm("MultiInputPolicy" if is_dict else "MlpPolicy", env, seed=0, **settings), 0.1)
+    model = scrambled(algorithm("MultiInputPolicy" if is_dict else "MlpPolicy", env, seed=0, **settings), 0.2)
     assert export(model, format="unity").files == [Path("Walker.onnx")]
 
     sensors = [rng.normal(3, 2, (40, *shape)).astype(np.float32) for shape in agent.sensor_shapes]
     if agent is CAMERA:
-        picture = rng.integers(256, size=sensors[1].shape, dtype=np.uint8)
+        picture = rng.integers(1 + 255 * rng.random((40, 3, 1, 1)) ** 3, size=sensors[1].shape).astype(np.uint8)
+        sensors[0] = 5 * (sensors[0] - 3)
         sensors[1], observations = picture / 255, {"picture_0": picture, "vector": sensors[0]}
     else:
         observations = env.normalize_obs(np.hstack([sensors[0], sensors[1].reshape(40, 8)]))
@@ -117,7 +132,7 @@ def test_a_file_acts_on_raw_sensors_as_the_model_does(algorithm, agent, settings
     [(REINFORCE, DISCRETE, {}), (maskable_ppo, DISCRETE, {}), (CEM, CONTINUOUS, {}), (SAC, CONTINUOUS, OFF_POLICY)],
 )
 def test_sampled_outputs_follow_the_models_distribution(algorithm, agent, settings):
-    model, n = scrambled(algorithm("MlpPolicy", scene_of(agent), seed=0, **settings), 0.2), 20_000
+    model, n = scrambled(algorithm("MlpPolicy", scene_of(agent), seed=0, **deepcopy(settings)), 0.2), 20_000
     export(model, format="unity")
     masks = np.tile([1, 0, 1, 1], (n, 1)) if agent.branches else None
     outputs = run("Walker.onnx", [np.ones((n, 3)), np.ones((n, 2, 4))], masks)
@@ -159,7 +174,9 @@ def test_an_input_that_barely_varies_is_standardised_exactly():
 
 @pytest.mark.parametrize(("shared", "names"), [(True, ["a.onnx"]), (False, ["a_agent_0.onnx", "a_agent_1.onnx"])])
 def test_there_is_a_file_for_each_distinct_actor(shared, names):
-    model = scrambled(MADDPG("MlpPolicy", "sb3_arena/Tennis-v0", shared_actor=shared, seed=0).learn(100), 0.1)
+    model = scrambled(
+        MADDPG("MlpPolicy", "sb3_arena/Tennis-v0", shared_actor=shared, learning_starts=98, seed=0).learn(100), 0.1
+    )
     assert [path.name for path in export(model, "a.onnx", "unity").files] == names
     observations = model.get_env().reset()
     for agent, name in enumerate(names * (1 + shared)):
@@ -282,52 +299,83 @@ def test_the_checker_takes_good_files_and_rejects_broken_copies(source):
         check_unity_model(path.read_bytes()[:500])
 
 
-def play_files(build, n_episodes, prefix):
+def scores_of_files(path, n_episodes):
+    """Each behaviour's, when its file plays on what the sensors send, with none of the env's code in between."""
     from tests.unity_player import play_raw
 
     def policy(behavior, sensors, masks):
         outputs = run(f"{behavior}.onnx", sensors, masks)
-        return outputs.get(f"{prefix}continuous_actions"), outputs.get(f"{prefix}discrete_actions")
+        return outputs.get("deterministic_continuous_actions"), outputs.get("deterministic_discrete_actions")
 
-    return {name: np.mean(scores) for name, scores in play_raw(build, policy, n_episodes).items()}
+    scores = play_raw(path, policy, n_episodes, derive_seed(0, "player 0"))
+    return {name: sorted(own) for name, own in scores.items()}
+
+
+def scores_of_model(model, env, n_episodes):
+    """The same episodes, played through the env."""
+    scores, is_match = defaultdict(list), len(env.roster) > 1
+    player = is_match and ModelPlayer(env.roster, model, np.random.default_rng(0), deterministic=True)
+    env.seed(0)
+    observations = env.reset()
+    while sum(map(len, scores.values())) < n_episodes:
+        masks, everyone = env.action_masks(), np.ones((env.num_envs, len(env.roster)), bool)
+        if is_match:
+            actions = player.act(observations, masks, everyone)
+        else:
+            has_choices = not isinstance(env.action_space, spaces.Box)
+            actions = model.predict(observations, deterministic=True, action_masks=masks if has_choices else None)[0]
+        observations, _, dones, infos = env.step(actions)
+        for info in itertools.compress(infos, dones):
+            own = info["agent_scores"].values() if is_match else [info["episode"]["r"]]
+            for agent, score in zip(unity_agents(env), own, strict=True):
+                scores[agent.name].append(score)
+    return {name: pytest.approx(sorted(own), abs=1e-4) for name, own in scores.items()}
 
 
 @pytest.fixture
-def build(tmp_path):
+def stand_in(tmp_path):
+    """Gives a build and its env. With no census, the env's first episodes are those of any launch with its seed."""
     pytest.importorskip("grpc")
     from tests.unity_player import build
 
-    return lambda game, size: build(tmp_path, game, game=game, size=size)
+    with ExitStack() as envs:
+
+        def start(game, size):
+            path = build(tmp_path, game, game=game, size=size)
+            return path, envs.enter_context(closing(UnityVecEnv(path, seed=0, census_steps=0)))
+
+        yield start
 
 
-@pytest.mark.parametrize(("game", "least"), [("Hybrid", 8), ("Match3", 4)])
-def test_a_file_plays_the_stand_in_as_well_as_the_model(cli, build, game, least):
-    path = build(game, 32)
-    env = UnityVecEnv(path, seed=0)
-    try:
-        model = REINFORCE("MlpPolicy", env, seed=0).learn(8000)
-        score = evaluate(model, env, 200).mean
-    finally:
-        env.close()
+def test_a_trained_models_file_plays_the_stand_in_exactly_as_it_does(cli, stand_in):
+    path, env = stand_in("Hybrid", 16)
+    model = REINFORCE("MlpPolicy", env, seed=0).learn(1500)
     model.save("trained")
     assert "keeps Unity's rules" in cli("export trained.zip --format unity").out
-    (played,) = play_files(path, 200, "deterministic_").values()
-    assert score > least
-    assert played == pytest.approx(score, abs=0.25)
+    scores = scores_of_files(path, 32)
+    assert scores == scores_of_model(model, env, 32)
+    assert np.mean(scores["Hybrid"]) > 8  # Random play gets about 5, and the most is 10.
 
 
-@pytest.mark.parametrize("shares", [False, True], ids=["maddpg", "self_play"])
-def test_each_behaviour_of_a_match_gets_a_file_that_acts_as_its_agents_do(build, shares):
-    path = build("StrikersVsGoalie", 4)
-    env = UnityVecEnv(path, seed=0)
-    try:
-        model = PPO("MlpPolicy", SelfPlay(env), seed=0) if shares else MADDPG("MlpPolicy", env, seed=0)
-        files = export(scrambled(model), format="unity").files
-        assert sorted(file.name for file in files) == ["Goalie.onnx", "Striker.onnx"]
-        if not shares:
-            with pytest.raises(ValueError, match="each agent decides alone"):
-                export(PPO("MlpPolicy", env), format="unity")
-    finally:
-        env.close()
-    check_unity_model("Goalie.onnx", UnityAgent("Goalie", "", ((9,), (1,)), 0, (3, 3, 3)))
-    assert play_files(path, 12, "").keys() == {"Striker", "Goalie"}
+@pytest.mark.parametrize(
+    ("game", "make", "names"),
+    [
+        ("Match3", lambda env: MADDPG("MlpPolicy", env, seed=0), ["Match3VisualObs"]),
+        ("StrikersVsGoalie", lambda env: MADDPG("MlpPolicy", env, shared_actor=True, seed=0), ["Goalie", "Striker"]),
+        ("StrikersVsGoalie", lambda env: PPO("MlpPolicy", SelfPlay(env), seed=0), ["Goalie", "Striker"]),
+    ],
+    ids=["grids_and_masks", "roles", "self_play"],
+)
+def test_each_behaviour_gets_a_file_that_plays_as_its_agents_do(stand_in, game, make, names):
+    path, env = stand_in(game, 4)
+    model = scrambled(make(env), 1.0)
+    assert sorted(file.stem for file in export(model, format="unity").files) == names
+    scores = scores_of_files(path, 36)
+    assert scores == scores_of_model(model, env, 36)
+    assert len(set(scores[names[0]])) > 1
+
+
+def test_a_model_that_moves_a_whole_match_at_once_is_refused():
+    actions = labelled(spaces.Box(-1, 1, (2, 2)), behaviors=[asdict(CONTINUOUS)] * 2)
+    with pytest.raises(ValueError, match="each agent decides alone"):
+        export(PPO("MlpPolicy", Probe(spaces.Box(-1, 1, (2, 11)), actions)), format="unity")

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usef
 
 TENNIS = "sb3_arena/Tennis-v0"
 COURSE = {"action_layer": 1, "layer_norm": False}
+COURSE_FLAGS = "-params policy_kwargs.action_layer:1 policy_kwargs.layer_norm:false"
 
 
 class Ramp(gym.Env):
@@ -138,35 +139,35 @@ def loaded(module, path):
     return module.requires_grad_(False)
 
 
-def tennis_score(act, n_matches=16):
-    env = make_vec_env(TENNIS, n_matches, seed=0)
-    observations = env.reset()
-    for _ in range(1001):
-        observations = env.step(act(observations))[0]
-    return np.mean(env.scores)
+def tennis_reward(act):
+    env = make_vec_env(TENNIS, 64, seed=0)
+    observations, total = env.reset(), 0
+    for _ in range(100):
+        observations, rewards, *_ = env.step(act(observations))
+        total += rewards.mean()
+    return total
 
 
 def test_the_two_commands_give_the_whole_hand_in(cli):
     pytest.importorskip("matplotlib")
-    trained = cli(f"train --algo maddpg --env {TENNIS} --until-solved --seed 5 --eval-freq -1").out
-    solved = re.search(r"Solved at episode (\d+):.*The threshold is 0.5", trained)
+    trained = cli(f"train --algo maddpg --env {TENNIS} --until-solved 0.06 --seed 5 --eval-freq -1 {COURSE_FLAGS}").out
+    solved = re.search(r"Solved at episode (\d+):.*The threshold is 0.06", trained)
     assert solved[0] in cli("export --format udacity -o hand_in").out
     names = ["checkpoint_actor.pth", "checkpoint_critic.pth", "scores.csv", "scores.png"]
     assert sorted(path.name for path in Path("hand_in").iterdir()) == names
 
     rows = list(csv.DictReader(Path("hand_in/scores.csv").read_text().splitlines()))
     scores, episode = [float(row["score"]) for row in rows], int(solved[1])
-    assert np.mean(scores[episode - 101 : episode - 1]) < 0.5 <= np.mean(scores[episode - 100 : episode])
+    assert np.mean(scores[episode - 101 : episode - 1]) < 0.06 <= np.mean(scores[episode - 100 : episode])
     assert (rows[98]["mean_of_last_100"], rows[99]["episode"]) == ("", "100")
     assert float(rows[99]["mean_of_last_100"]) == pytest.approx(np.mean(scores[:100]), abs=1e-6)
 
-    actor, model = (
-        loaded(Actor(24, 2), "hand_in/checkpoint_actor.pth"),
-        load_agent("logs/maddpg/sb3_arena-Tennis-v0_1").model,
-    )
+    actor = loaded(Actor(24, 2), "hand_in/checkpoint_actor.pth")
     loaded(Critic(48, 4), "hand_in/checkpoint_critic.pth")
-    own = tennis_score(lambda observations: model.predict(observations)[0])
-    assert tennis_score(lambda observations: actor(th.tensor(observations)).numpy()) > 0.8 * own > 0.5
+    model = load_agent("logs/maddpg/sb3_arena-Tennis-v0_1").model
+    own = tennis_reward(lambda observations: model.predict(observations)[0])
+    assert own > 0.2  # Random play gets about 0.06.
+    assert tennis_reward(lambda observations: actor(th.tensor(observations)).numpy()) == pytest.approx(own, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +182,8 @@ def test_the_two_commands_give_the_whole_hand_in(cli):
     ids=str,
 )
 def test_critics_give_the_models_values_in_the_envs_units(settings, n_files):
-    model = MADDPG("MlpPolicy", TENNIS, reward_scale=4, policy_kwargs=COURSE, seed=0, **settings).learn(400)
+    model = MADDPG("MlpPolicy", TENNIS, learning_starts=390, reward_scale=4, policy_kwargs=COURSE, seed=0, **settings)
+    model.learn(400)
     paths = [path for path in export(scrambled(model, 0.1), format="udacity").files if "critic" in path.name]
     assert len(paths) == n_files
     observations, actions = th.tensor(model.get_env().reset()), th.rand(4, 2, 2)

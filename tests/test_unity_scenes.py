@@ -61,9 +61,8 @@ def test_sb3_shares_one_policy_among_agents_that_differ(tmp_path):
 def test_a_run_of_format_2_gets_the_spaces_that_it_had(cli, tmp_path):
     """Then, a match with discrete actions had a Box of scores, with no argument that asked for it."""
     path = build(tmp_path, n_continuous=0, branches=[3])
-    cli(
-        f"train --algo maddpg --env unity:{path} -n 4 --verbose 0 --eval-freq -1 --env-kwargs agents_per_match:1 stack_agents:true"
-    )
+    flags = "-n 4 --verbose 0 --eval-freq -1 --env-kwargs agents_per_match:1 stack_agents:true"
+    cli(f"train --algo maddpg --env unity:{path} {flags}")
     settings = Path("logs/maddpg/unity-Game_1/unity-Game")
     for name, now, then in (
         ("args", "format_version: 3", "format_version: 2"),

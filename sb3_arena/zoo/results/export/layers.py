@@ -127,6 +127,10 @@ def state_dict(layers: Sequence[Layer], first_name: str = "fc1") -> dict[str, th
     }
 
 
+def layer_sizes(layers: Sequence[Layer]) -> str:
+    return ", ".join(f"Linear({weight.shape[1]}, {weight.shape[0]})" for weight, _ in layers)
+
+
 def check_folding(agent: Agent, actors: Sequence[PlainNetwork]) -> str:
     """Refuse actors that would play differently once folded. Returns a sentence on how alike they play."""
     parts, *_, are_real = take_samples(agent)

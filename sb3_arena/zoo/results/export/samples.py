@@ -11,6 +11,7 @@ from sb3_arena.common.masks import MASK_KEY, MaskReader, mask_size
 from sb3_arena.common.wrapper_statistics import WrapperStatistics, by_key
 from sb3_arena.envs.agent_slots import AgentsAsSlots
 from sb3_arena.envs.players import fits, takes_masks
+from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.zoo.runs.agent_base import Agent
 from sb3_arena.zoo.runs.evaluation import seeded_play
 
@@ -48,11 +49,8 @@ def predict(agent: Agent, raw_observations: Any, masks: np.ndarray | None) -> np
 def random_rows(agent: Agent, rng: np.random.Generator) -> np.ndarray:
     """Flattened raw observations, spread as in training where the model's statistics tell how that was."""
     space, statistics = agent.model.observation_space, agent.wrapper_statistics()
-    normalizer = getattr(agent.model.policy, "normalizer", None)
-    centres, spreads = np.zeros(spaces.flatdim(space)), np.ones(spaces.flatdim(space))
-    if statistics is None and normalizer is not None and len(centres) % len(normalizer.moments()[0]) == 0:
-        centres, spreads = (np.resize(moment, len(centres)) for moment in normalizer.moments())
-    values, columns = rng.normal(centres, spreads, (N_SAMPLES, len(centres))), []
+    centres, spreads = _own_moments(agent.model.policy) if statistics is None else (0.0, 1.0)
+    values, columns = rng.normal(centres, spreads, (N_SAMPLES, spaces.flatdim(space))), []
     for key, part in by_key(space).items():
         own, values = np.split(values, [spaces.flatdim(part)], 1)
         if statistics and key in statistics.means:
@@ -71,6 +69,18 @@ def random_rows(agent: Agent, rng: np.random.Generator) -> np.ndarray:
             sizes = np.ravel(part.n if isinstance(part, spaces.Discrete) else part.nvec)
             columns += [rng.integers(size, size=(N_SAMPLES, 1)) == np.arange(size) for size in sizes]
     return np.concatenate(columns, 1, dtype=np.float32)
+
+
+def _own_moments(policy: Any) -> tuple[Any, Any]:
+    """The mean and standard deviation by which one of our policies standardises each value of its observation."""
+    if getattr(policy, "normalizer", None) is None:
+        return 0.0, 1.0
+    if not isinstance(policy, MaddpgPolicy):
+        return policy.normalizer.moments()
+    by_actor = zip(policy.input_moments() or (), policy.actor_agents.values(), strict=True)
+    by_agent = {position: moments for moments, positions in by_actor for position in positions}
+    means, stds = np.hstack([by_agent[position] for position in range(policy.n_agents)])
+    return means, stds
 
 
 def _for_each_frame(values: np.ndarray, part: spaces.Space) -> np.ndarray:

@@ -6,15 +6,20 @@ import numpy as np
 import torch as th
 
 from sb3_arena.zoo.results.export.files import Files, saved_state_dicts
-from sb3_arena.zoo.results.export.layers import PlainNetwork, check_folding, plain_actors, state_dict
+from sb3_arena.zoo.results.export.layers import PlainNetwork, check_folding, layer_sizes, plain_actors, state_dict
 from sb3_arena.zoo.runs.agent_base import Agent
 
 
 def state_dict_files(agent: Agent, path: Path) -> Files:
     if (actors := plain_actors(agent)) is None:
         raise ValueError("This policy computes more than its dense layers tell. Export it with --format onnx.")
-    note = check_folding(agent, actors)
-    return Files(saved_state_dicts(path, [_with_input_entries(actor) for actor in actors]), [note])
+    check, contents = check_folding(agent, actors), saved_state_dicts(path, [*map(_with_input_entries, actors)])
+    # A state dict loads just as well into a module with the wrong activation.
+    notes = [
+        f"{file.name} has {layer_sizes(actor.layers)}, and {actor.activation} follows each hidden layer."
+        for file, actor in zip(contents, actors, strict=True)
+    ]
+    return Files(contents, [*notes, check])
 
 
 def _with_input_entries(actor: PlainNetwork) -> dict[str, th.Tensor]:

@@ -34,6 +34,7 @@ from sb3_arena.zoo.results.export.layers import (
     PlainNetwork,
     check_folding,
     joined,
+    layer_sizes,
     own_scaling,
     plain_actors,
     state_dict,
@@ -56,11 +57,12 @@ def udacity_files(agent: Agent, folder: Path, scores: Sequence[float] | None, th
     """An actor with no such form is refused. What else is lacking is left out, with a note."""
     actors = _course_actors(agent)
     contents = saved_state_dicts(folder / "checkpoint_actor.pth", [state_dict(actor.folded()) for actor in actors])
-    notes = [f"The actor's layers are {_sizes(actors[0].layers)}. {check_folding(agent, actors)}"]
+    shapes = " or ".join(dict.fromkeys(layer_sizes(actor.layers) for actor in actors))
+    notes = [f"The actor's layers are {shapes}. {check_folding(agent, actors)}"]
     try:
         critics = _course_critics(agent)
         contents |= saved_state_dicts(folder / "checkpoint_critic.pth", [state_dict(c, "fcs1") for c in critics])
-        notes.append(f"The critic's layers are {_sizes(critics[0])}.")
+        notes.append(f"The critic's layers are {layer_sizes(critics[0])}.")
     except _NoCourseForm as error:
         notes.append(f"No checkpoint_critic.pth is written. {error}")
     if leftovers := sorted(path.name for path in folder.glob("checkpoint_*.pth") if path not in contents):
@@ -75,10 +77,6 @@ def udacity_files(agent: Agent, folder: Path, scores: Sequence[float] | None, th
     contents[folder / "scores.png"] = _plot(episodes, threshold)
     unknown = "The env has no reward_threshold, so the plot shows none. Give one with --threshold."
     return Files(contents, [*notes, unknown if threshold is None else verdict(episodes, threshold)])
-
-
-def _sizes(layers: Sequence[Layer]) -> str:
-    return ", ".join(f"Linear({weight.shape[1]}, {weight.shape[0]})" for weight, _ in layers)
 
 
 def _course_actors(agent: Agent) -> list[PlainNetwork]:

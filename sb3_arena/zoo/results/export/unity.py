@@ -102,9 +102,9 @@ def _expected_actions(agent: Agent, actor: Actor, inputs: Inputs) -> tuple[np.nd
     if are_choices:
         return actions[:, :0], actions
     values, scores = np.split(actions, [own.n_continuous], 1)
-    return values, ActionParts(spaces.MultiDiscrete(own.branches or [1])).best_choices(
-        scores, masks
-    ) if own.branches else scores
+    if not own.branches:
+        return values, scores
+    return values, ActionParts(spaces.MultiDiscrete([*own.branches])).best_choices(scores, masks)
 
 
 def _as_observations(rows: np.ndarray, own: UnityAgent, agent: Agent) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from sb3_arena.common.labels import labels_of
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.shared_view import SharedView
 from sb3_arena.common.wrapper_statistics import by_key
+from sb3_arena.envs.players import takes_masks
 from sb3_arena.envs.unity.description import UnityAgent, unity_agents
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.zoo.configs.env_ids import is_unity
@@ -114,11 +116,8 @@ def _maddpg_actors(agent: Agent, described: list[UnityAgent]) -> list[Actor]:
 
 
 def _shared_actors(agent: Agent, roster: Roster, team: str | None, described: list[UnityAgent]) -> list[Actor]:
-    view, agents, n_read = (
-        SharedView(roster),
-        _in_roster(roster, described),
-        spaces.flatdim(agent.model.observation_space),
-    )
+    view, agents = SharedView(roster), _in_roster(roster, described)
+    n_read = spaces.flatdim(agent.model.observation_space)
     if n_read != spaces.flatdim(view.observation_space):
         raise _wrapped_error(spaces.flatdim(view.observation_space), n_read)
     # What the view makes of a match of zeros is all that it adds: padding, and the role.
@@ -130,7 +129,8 @@ def _shared_actors(agent: Agent, roster: Roster, team: str | None, described: li
     actors = []
     for positions in groups.values():
         first, space = positions[0], roster.observation_spaces[positions[0]]
-        network = _Shared(_OnePolicy(agent, space), view, first, blanks[first, spaces.flatdim(space) :])
+        padding = blanks[first, spaces.flatdim(space) :]
+        network = _Shared(_OnePolicy(agent, space), view, first, padding, takes_masks(agent.model))
         role = next(name for name, members in roster.roles.items() if first in members)
         actors.append(Actor(str(role), [agents[position] for position in positions], space, network, roster, first))
     return actors
@@ -141,11 +141,8 @@ class _OnePolicy(nn.Module):
 
     def __init__(self, agent: Agent, own_space: spaces.Space) -> None:
         super().__init__()
-        self.policy, self.statistics, self.own_spaces = (
-            agent.model.policy,
-            agent.wrapper_statistics(),
-            by_key(own_space),
-        )
+        self.policy, self.statistics = agent.model.policy, agent.wrapper_statistics()
+        self.own_spaces = by_key(own_space)
 
     def forward(self, rows: th.Tensor) -> Scores:
         part_spaces = by_key(self.policy.observation_space)
@@ -180,30 +177,42 @@ def _best_options(scores: th.Tensor, sizes: Any) -> th.Tensor:
 class _Shared(nn.Module):
     """One agent's use of a shared policy, as `SharedView` lays that out."""
 
-    def __init__(self, policy: nn.Module, view: SharedView, position: int, padding: np.ndarray) -> None:
+    def __init__(self, policy: nn.Module, view: SharedView, position: int, padding: np.ndarray, masked: bool) -> None:
         super().__init__()
         self.policy, self.padding, roster = policy, th.tensor(padding)[None], view.roster
-        # The view's own functions show which columns are the agent's, and how it stretches them.
         if roster.is_discrete:
             sizes = ActionParts(view.action_space).sizes
-            firsts = (np.cumsum(sizes) - sizes).tolist()
-            own_sizes = roster.action_parts[position].sizes
-            self.columns = [slice(first, first + size) for first, size in zip(firsts, own_sizes, strict=False)]
-            self.stretch = None
-        else:
+            self.options, self.stretch = _own_options(sizes, roster.action_parts[position].sizes, masked), None
+        else:  # The view's own function shows how it stretches the agent's values.
             own, shape = roster.action_slices[position], (1, len(roster), spaces.flatdim(view.action_space))
             low, high = (view.joint_actions(np.full(shape, end, np.float32)).ravel()[own] for end in (-1, 1))
-            self.columns = [slice(own.stop - own.start)]
             self.stretch = th.tensor((high - low) / 2), th.tensor((high + low) / 2)
 
     def forward(self, rows: th.Tensor) -> Scores:
         if self.padding.numel():
             rows = th.cat([rows, 0 * rows[:, :1] + self.padding], 1)
-        best, drawn = (th.cat([scores[:, own] for own in self.columns], 1) for scores in self.policy(rows))
+        best, drawn = map(self._own, self.policy(rows))
+        return best, drawn
+
+    def _own(self, scores: th.Tensor) -> th.Tensor:
         if self.stretch is None:
-            return best, drawn
+            return reduce(th.maximum, [scores.index_select(1, columns) for columns in self.options])
         reach, centre = self.stretch
-        return centre + reach * best, centre + reach * drawn
+        return centre + reach * scores[:, : reach.numel()]
+
+
+def _own_options(shared_sizes: list[int], own_sizes: list[int], masked: bool) -> list[th.Tensor]:
+    """Lists of the shared policy's columns, in each of which the nth stands for the agent's nth option.
+
+    A policy that obeys masks needs one list. Any other may choose an option that the agent lacks, which wraps round.
+    """
+    firsts = np.cumsum(shared_sizes) - shared_sizes
+    columns = [
+        range(first + option, first + (own if masked else shared), own)
+        for first, shared, own in zip(firsts, shared_sizes, own_sizes, strict=False)
+        for option in range(own)
+    ]
+    return [th.tensor([each[lap % len(each)] for each in columns]) for lap in range(max(map(len, columns)))]
 
 
 class _Scaled(nn.Module):
