@@ -16,7 +16,7 @@ from sb3_arena import CEM, MADDPG, REINFORCE, StopWhenSolved, make_vec_env
 from sb3_arena.common.solved import episode_scores, reward_threshold, solving_episode, verdict
 from sb3_arena.envs import AgentsAsSlots
 from sb3_arena.zoo import export, load_agent
-from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.results.records import read_episodes
 from tests.test_export_unity import scrambled
 
 pytest_plugins = ["tests.zoo_helpers"]

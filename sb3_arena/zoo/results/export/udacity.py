@@ -27,7 +27,7 @@ from sb3_arena.maddpg.actor_critic import Critic
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.networks.policies import StochasticPolicy
 from sb3_arena.zoo.configs.classes import import_extra
-from sb3_arena.zoo.results.curves import read_episodes
+from sb3_arena.zoo.results.drawing import STYLE
 from sb3_arena.zoo.results.export.files import Files, saved_state_dicts
 from sb3_arena.zoo.results.export.layers import (
     Layer,
@@ -40,7 +40,7 @@ from sb3_arena.zoo.results.export.layers import (
     state_dict,
     wrapper_scalings,
 )
-from sb3_arena.zoo.results.plot import STYLE
+from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs.agent_base import Agent
 from sb3_arena.zoo.runs.run_folder import RunFolder
 
