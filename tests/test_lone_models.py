@@ -133,3 +133,41 @@ def test_any_number_in_the_last_info_can_be_evaluated(cli):
     assert "Mean distance: 6" in cli("evaluate --episodes 2 --max-episode-steps 3").out
     assert "Did you mean 'fuel'" in cli("evaluate --episodes 2 --metric fuels", 1).err
     assert "must be a number" in cli("evaluate --episodes 2 --metric weather", 1).err
+
+
+def test_a_slip_in_a_name_is_told_after_one_episode_at_most():
+    env = make_vec_env("Meter-v0")
+    model = CEM("MlpPolicy", env)
+    with pytest.raises(ValueError, match="Did you mean 'fuel'"):
+        evaluate(model, env, 50, metrics=["fuels"])
+    assert env.n_episodes == 1
+    with pytest.raises(ValueError, match="Did you mean 'n_episodes'"):
+        evaluate(model, env, n_eval_episodes=5)
+    with pytest.raises(ValueError, match="has its env already"):
+        evaluate(load_agent(model, env), "CartPole-v1")
+
+
+def test_playing_on_the_training_env_leaves_its_statistics_alone():
+    env = VecNormalize(make_vec_env("Meter-v0"))
+    model = A2C("MlpPolicy", env).learn(5)
+    before = env.obs_rms.count, env.ret_rms.count
+    evaluate(model, env, 2)
+    assert (env.obs_rms.count, env.ret_rms.count) == before and env.training
+
+
+def test_only_envs_that_are_known_to_bear_it_get_more_copies():
+    def copies(model, env=None, **options):
+        with load_agent(model, env, **options) as agent:
+            return agent.evaluation_env(100).num_envs
+
+    lake, own = CEM("MlpPolicy", "FrozenLake-v1"), CEM("MlpPolicy", "Meter-v0")
+    assert (copies(lake, "FrozenLake-v1"), copies(own, "Meter-v0"), copies(own, "Meter-v0", n_eval_envs=4)) == (
+        10,
+        1,
+        4,
+    )
+    run = train(Config("a2c", "Meter-v0", {"n_timesteps": 10, "n_envs": 2}), eval_freq=-1, verbose=0).folder
+    assert copies(run) == 2
+    arguments = run / "Meter-v0" / "args.yml"
+    arguments.write_text(arguments.read_text().replace("dummy", "subproc"))
+    assert copies(run) == 1

@@ -80,6 +80,22 @@ def test_a_function_gets_each_acting_agents_own_observation():
         as_player("best", env.roster, np.random.default_rng())
 
 
+@pytest.mark.parametrize("action", [None, "left", 0.5, np.nan, 2, [0, 1]])
+def test_a_function_that_returns_no_action_is_refused(action):
+    with pytest.raises(ValueError, match=r"Discrete\(2\)"):
+        evaluate(whole_match(2, 1, 1, 1), RAID, 1, team="red", opponent=lambda observation: action)
+
+
+def test_numbers_in_the_agents_own_infos_are_metrics():
+    class Told(Raid):
+        def step(self, actions):
+            return *super().step(actions)[:4], {"red_1": {"gap": 1, "mood": "calm"}, "blue_0": {"gap": np.int8(4)}}
+
+    env, model = make_vec_env(Told, monitor_kwargs={"info_keywords": ["gap"]}), whole_match(2, 1, 1, 1)
+    means = evaluate(model, env, 1, team="red", metrics="blue_0/gap").means()
+    assert (means["gap"], means["blue_0/gap"]) == (2.5, 4)
+
+
 def test_a_model_in_an_agents_own_spaces_is_asked_once_for_all_moves():
     own = spaces.Box(0, 99, (1, 2)), spaces.Discrete(3, start=5)
     roster, model = Roster.of(["player_1", "player_2"], [own[0]] * 2, [own[1]] * 2), Fixed(*own, 7)

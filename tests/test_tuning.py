@@ -11,18 +11,19 @@ from pathlib import Path
 
 import optuna
 import pytest
+import torch as th
 from optuna.trial import TrialState
 from stable_baselines3 import A2C
 
 from sb3_arena import make_vec_env
 from sb3_arena.tuning import Objective, PruningCallback, report, study, tune
-from sb3_arena.tuning.migration import upgraded
+from sb3_arena.tuning.migration import settings_of_old_study, upgraded
 from sb3_arena.tuning.plots import importances
 from sb3_arena.tuning.report import Measurement
 from sb3_arena.tuning.scoring import Scoring, TrialRunner
 from sb3_arena.tuning.search import pruning_thresholds
 from sb3_arena.tuning.workers import TrialWorkers
-from sb3_arena.zoo import Config, Experiment
+from sb3_arena.zoo import Config, Experiment, load_config
 from sb3_arena.zoo.runs import workers
 from tests.tuning_envs import DIAL
 from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
@@ -129,13 +130,14 @@ def test_a_study_of_format_1_carries_on_with_its_own_config_and_space(cli, monke
     url = "sqlite:///logs/studies/cem-CartPole-v1/study.db"
     stored = optuna.load_study(study_name="cem-CartPole-v1", storage=url)
     before, definition = stored.trials, stored.user_attrs
-    command = "tune --algo cem --env CartPole-v1 -n 1000 --n-seeds 2 --n-final-seeds 2 --n-finalists 1 --n-trials 11"
+    command = "tune --algo cem --env CartPole-v1 -n 1000 --n-seeds 2 --n-final-seeds 2 --n-finalists 2 --n-trials 11"
     assert "Carrying on from 8 finished trials" in cli(command).out
     after = stored.trials
     assert after[:9] == before[:9] and stored.user_attrs == definition
     assert [trial.state.name for trial in after[9:]] == ["FAIL", "COMPLETE", "COMPLETE", "COMPLETE"]
     assert [trial.params for trial in after[10:12]] == [trial.params for trial in before[8:10]]
     assert after[12].distributions == before[0].distributions
+    # The old runs on fresh seeds cover only one of the two finalists, so all are measured again.
     n_runs = {each.study_name: each.n_trials for each in optuna.get_all_study_summaries(url)}
     assert n_runs["cem-CartPole-v1 on fresh seeds"] == 6 <= n_runs["cem-CartPole-v1, fresh seeds since format 3"]
     assert "trial_6.yml" in cli(f"{command} --trial-id 6").out
@@ -146,6 +148,15 @@ def test_an_atari_study_of_format_1_keeps_the_frames_that_its_trials_skipped():
     config = {"n_timesteps": 10, "env_wrapper": ["stable_baselines3.common.atari_wrappers.MaxAndSkipEnv"]}
     definition = {"format_version": 1, "algo": "dqn", "env": "ALE/Pong-v5", "config": config, "objective": "score"}
     assert upgraded(definition)["config"] == {**config, "env_kwargs": {"frameskip": 4}}
+
+
+def test_an_old_study_of_a_game_takes_the_config_file_that_it_was_started_from():
+    game, config = "pettingzoo:tests.toy_games", {"n_timesteps": 40}
+    stored = {"format_version": 2, "algo": "maddpg", "env": game, "config": config, "objective": "score"}
+    definition = upgraded({**stored, "eval_episodes": None})
+    settings = settings_of_old_study(definition, Path(), {"conf_file": "plain.yml", "hyperparams": None})
+    assert load_config("maddpg", game, settings["conf_file"], settings["hyperparams"]).values == definition["config"]
+    assert definition["config"]["env_kwargs"] == {"flatten_images": True}
 
 
 def test_ctrl_c_reaches_the_caller_even_after_the_last_run(monkeypatch):
@@ -193,8 +204,9 @@ def test_a_users_objective_keeps_the_seeds_and_the_report(cli):  # noqa: F811
     assert "level: 3" in Path("logs/studies/cem-Dial-v0/best.yml").read_text()
     for text in "1 diverged", "On seeds 1000 to 1001", "starting config: 3.00 (3.00 to 3.00)", "which scores 3.00":
         assert text in out
-    with pytest.raises(RuntimeError, match="must return a number"):
-        tune_dial(objective=lambda model, result: result, study_name="other")
+    assert Scoring.of(lambda *_: th.ones(1, requires_grad=True) * 2).value(None, None) == 2
+    with pytest.raises(ValueError, match="must return a number"):
+        Scoring.of(lambda *_: None).value(None, None)
 
 
 def test_a_trial_among_rivals_is_worth_its_weakest_side():
@@ -222,6 +234,9 @@ def test_a_study_of_format_2_carries_on(cli):  # noqa: F811
     stored = optuna.load_study(study_name="cem-CartPole-v1", storage="sqlite:///logs/studies/cem-CartPole-v1/study.db")
     before = stored.trials
     flags = "-n 1000 --n-seeds 1 --n-final-seeds 2 --n-finalists 1 --target-score 20 --n-evaluations 2 --n-trials 3"
+    as_it_ended = cli(f"tune --algo cem --env CartPole-v1 {flags} --n-trials 2").out
+    assert as_it_ended.count("Keeping an earlier release's runs") == 2 and "Running" not in as_it_ended
+    assert "Train it with:" in as_it_ended
     assert "Carrying on from 2 finished trials" in cli(f"tune --algo cem --env CartPole-v1 {flags}").out
     assert stored.trials[:2] == before and stored.trials[2].distributions == before[0].distributions
 
@@ -347,6 +362,8 @@ def test_a_changed_study_is_refused_with_each_change_named():
         ("--objective step", "Did you mean --objective steps"),
         ("--objective fuel", "Unknown metric 'fuel'"),
         ("--objective tests.tuning_envs:thrifti", "Did you mean 'thrift'"),
+        ("--objective envs/mine.py:thrift", "as in mine:thrift"),
+        ("--objective math:sqrt", "must take two arguments"),
         ("--objective l --target-score 3", "goes with"),
         ("--direction minimize", "can only maximize score"),
         ("--study-name ../up", "--study-name"),

@@ -23,7 +23,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_arena.common.scores import MatchScores
+from sb3_arena.common.scores import MatchScores, with_agent_metrics
 from sb3_arena.common.vec_wrapper import TransparentWrapper
 
 Info = dict[str, Any]
@@ -111,10 +111,11 @@ class EpisodeMonitor(TransparentWrapper, VecMonitor):
             episode.update(self.sides.record(index, info))
             self.sides.totals[index] = 0
         episode["r"] = round(float(info.get("match_score", episode["r"])), 6)
+        entries = with_agent_metrics(info) if self.info_keywords else info
         for key in self.info_keywords:
-            if key not in info:
-                raise ValueError(f"info_keywords names {key!r}, but an episode's last info has only {list(info)}.")
-            episode[key] = info[key]
+            if key not in entries:
+                raise ValueError(f"info_keywords names {key!r}, but an episode's last info has only {list(entries)}.")
+            episode[key] = entries[key]
         self.episode_returns[index] = 0
         self.episode_starts[index] = self.n_steps
         self.ended.append((index, info))

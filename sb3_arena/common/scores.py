@@ -1,7 +1,9 @@
 """The scores of a match's teams and agents, as `team/NAME` and `agent/NAME` in an episode's record and in logs."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
@@ -65,6 +67,24 @@ class MatchScores:
         record = {column: round(float(score), 6) for column, score in zip(self.columns, scores, strict=True)}
         # Rivals are never summed, so a match without a score of its own has the first team's.
         return {**record, "r": record[self.columns[0]]} if roster.has_rivals and "match_score" not in info else record
+
+
+def with_agent_metrics(info: dict[str, Any]) -> dict[str, Any]:
+    """The info, with each number in an agent's own info as `NAME/KEY`, and its mean over the agents as `KEY`."""
+    own: dict[str, float] = {}
+    by_key: dict[str, list[float]] = {}
+    for agent, entries in info.get("agent_infos", {}).items():
+        for key, value in entries.items() if isinstance(entries, dict) else ():
+            if (number := as_number(value)) is not None:
+                own[f"{agent}/{key}"] = number
+                by_key.setdefault(key, []).append(number)
+    return {**{key: fmean(numbers) for key, numbers in by_key.items()}, **own, **info}
+
+
+def as_number(value: Any) -> float | None:
+    """None for anything but one finite number."""
+    value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
 
 
 def log_scores(logger: Logger, episodes: Sequence[dict[str, Any]]) -> None:

@@ -95,10 +95,22 @@ class FunctionPlayer(Player):
             for index, (name, observation) in zip(agents, own_observations.items(), strict=True):
                 extras = {"agent": name, "action_mask": masks[match, roster.mask_slices[index]]}
                 actions[name] = self.function(observation, **{key: extras[key] for key in self.wanted})
-                if actions[name] is None:
-                    raise ValueError(f"The function that plays {name!r} returned None. It must return an action.")
+                _check_action(actions[name], name, roster.action_spaces[index])
             joint[match] = roster.join_actions(actions)
         return joint
+
+
+def _check_action(action: Any, agent: str, space: spaces.Space) -> None:
+    """Refuse what would be rounded to a move that the function never chose. `join_actions` checks shapes and ranges."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        values = np.asarray(action)
+        is_numeric = values.dtype.kind in "biuf" and np.isfinite(values).all()
+        if not is_numeric or (not isinstance(space, spaces.Box) and (values != values.astype(int)).any()):
+            raise ValueError(
+                f"The function that plays {agent!r} returned {action!r:.60}, and not an action of {space}."
+            )
+    elif action is None:
+        raise ValueError(f"The function that plays {agent!r} returned None, and not an action of {space}.")
 
 
 class ModelPlayer(Player):

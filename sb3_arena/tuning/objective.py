@@ -23,7 +23,7 @@ class Objective:
     """Scores a trial on several seeds. Making one checks the config and the space by building models from them.
 
     :param algo: a name such as "cem" or "ppo".
-    :param env_id: what `make_vec_env` takes.
+    :param env_id: an id that `make_vec_env` takes.
     :param conf_file: the starting config, as for `train`.
     :param hyperparams: values to lay over that config and to keep out of the search.
     :param env_kwargs: laid over the config's, and kept out of the search too.

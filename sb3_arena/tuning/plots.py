@@ -48,7 +48,7 @@ def _draw_history(axes: Any, order: list[FrozenTrial], scoring: Scoring, start: 
         return [number for number, _ in pairs], [value for _, value in pairs]
 
     numbers, values = points(TrialState.COMPLETE)
-    best = list(accumulate(values, lambda *pair: max(pair, key=scoring.merit)))
+    best = list(accumulate(values, lambda *pair: max(pair, key=scoring.signed)))
     axes.plot(*points(TrialState.PRUNED), "x", color="0.6", markersize=4, label="pruned, as it stood")
     axes.plot(numbers, values, "o", markersize=4, label="complete")
     axes.step([*numbers, max(trial.number for trial in order)], [*best, best[-1]], where="post", label="best so far")

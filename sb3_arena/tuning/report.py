@@ -39,7 +39,7 @@ class Measurement:
 
     @classmethod
     def of(cls, trial: FrozenTrial | None, stored: list[FrozenTrial], scoring: Scoring) -> Self:
-        values = [each.values[0] if each.values else scoring.merit(-math.inf) for each in stored]
+        values = [each.values[0] if each.values else scoring.signed(-math.inf) for each in stored]
         runs = [run for each in stored for run in each.user_attrs.get("runs", [])]
         return cls(trial, [each.user_attrs["seeds"][0] for each in stored], values, runs)
 
@@ -63,7 +63,7 @@ class Measurement:
         return max(low, 0) if is_cost else low, high
 
     def improvements_over(self, other: Self, scoring: Scoring) -> list[float]:
-        return [scoring.merit(ours - theirs) for ours, theirs in zip(self.values, other.values, strict=True)]
+        return [scoring.signed(ours - theirs) for ours, theirs in zip(self.values, other.values, strict=True)]
 
     def __str__(self) -> str:
         ends = Counter(run["end"] for run in self.runs) + Counter(failed=len(self.seeds) - len(self.runs))
@@ -169,10 +169,11 @@ def _replay(objective: Objective, config: Config, path: Path, runs: list[Run], p
     return f"This replays seed {run['seed']}, which {claim}:\n  {command}"
 
 
-def write_trial(trial: FrozenTrial, objective: Objective, folder: Path, packages: list[str]) -> str:
+def write_trial(trial: FrozenTrial, objective: Objective, folder: Path, packages: list[str], replays: bool) -> str:
     path, config = folder / f"trial_{trial.number}.yml", objective.config_of(trial)
     write_yaml(path, {config.env_id: config.values})
-    return f"Wrote {path}. {_replay(objective, config, path, trial.user_attrs.get('runs', []), packages)}"
+    runs = trial.user_attrs.get("runs", []) if replays else []
+    return f"Wrote {path}. {_replay(objective, config, path, runs, packages)}"
 
 
 def _write_trials(path: Path, trials: list[FrozenTrial], keys: list[str]) -> None:
@@ -213,7 +214,9 @@ def _verdict(result: Result, scoring: Scoring) -> list[str]:
     return lines
 
 
-def write_report(result: Result, objective: Objective, order: list[FrozenTrial], packages: list[str]) -> str:
+def write_report(
+    result: Result, objective: Objective, order: list[FrozenTrial], packages: list[str], replays: bool
+) -> str:
     """Write the study's files, and return the summary. `order` holds the trials that have a value, best first."""
     folder, scoring, keys = result.folder, objective.scoring, list(objective.searched_space().dimensions)
     write_yaml(folder / "best.yml", {result.config.env_id: result.config.values})
@@ -234,7 +237,7 @@ def write_report(result: Result, objective: Objective, order: list[FrozenTrial],
         _table((each.name, each) for each in result.finalists),
         f"\nWinner: {result.best.name}",
         *_verdict(result, scoring),
-        f"\n{_replay(objective, result.config, folder / 'best.yml', result.best.runs, packages)}",
+        f"\n{_replay(objective, result.config, folder / 'best.yml', result.best.runs if replays else [], packages)}",
     ]
     text = "\n".join(lines)
     with atomic_write(folder / "report.txt") as file:

@@ -1,12 +1,16 @@
 """What a config is worth: several seeded runs, each trained and evaluated exactly as `train` would."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
+import numpy as np
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -59,6 +63,8 @@ class Scoring:
         if eval_episodes is not None:
             check_count("--eval-episodes", eval_episodes, most=MAX_EPISODES)
         name, function = _named(objective or ("score" if target_score is None else "steps"))
+        if function:
+            _check_arguments(name, function)
         if name in COSTS:
             check_number(f"--target-score, which the objective {name} needs,", target_score)
         elif target_score is not None:
@@ -80,8 +86,8 @@ class Scoring:
             return f"{self.objective} to reach {self.target_score:g}"
         return self.objective if self.function else f"final {self.objective}"
 
-    def merit(self, value: float) -> float:
-        """The value with the sign that makes more better."""
+    def signed(self, value: float) -> float:
+        """The value with the sign that makes higher better. Applied twice, it gives the value again."""
         return value if self.direction == "maximize" else -value
 
     def by_objective(self, evaluation: Evaluation) -> Evaluation:
@@ -91,9 +97,11 @@ class Scoring:
     def value(self, model: BaseAlgorithm, evaluation: Evaluation) -> float:
         """That of a run with no target. A NaN or an infinity from a user's function is the worst."""
         value = self.function(model, evaluation) if self.function else self.by_objective(evaluation).mean
+        if isinstance(value, np.ndarray | th.Tensor) and math.prod(value.shape) == 1:
+            value = value.item()
         if not isinstance(value, Real):
             raise ValueError(f"The objective {self.objective} must return a number, not {value!r:.60}.")
-        return float(value) if math.isfinite(value) else self.merit(-math.inf)
+        return float(value) if math.isfinite(value) else self.signed(-math.inf)
 
     def eval_freq(self, config: Config) -> int:
         return math.ceil(config.n_timesteps / self.n_evaluations)
@@ -113,12 +121,21 @@ def _named(objective: str | ObjectiveFunction) -> tuple[str, ObjectiveFunction |
     if not isinstance(objective, str):
         raise ValueError(f"The objective must be a name or a function, not {objective!r:.60}.")
     module, colon, name = objective.partition(":")
+    if module.endswith(".py"):
+        raise ValueError(f"--objective names a module and not a file, as in {Path(module).stem}:{name or 'FUNCTION'}.")
     if not colon or "/" in module:
         return objective, None
     functions = {key: each for key, each in vars(import_module(module, "--objective")).items() if callable(each)}
     if name not in functions:
         raise unknown_name(f"function of {module}", name, functions)
     return objective, functions[name]
+
+
+def _check_arguments(name: str, function: ObjectiveFunction) -> None:
+    try:
+        inspect.signature(function).bind("model", "evaluation")
+    except TypeError as error:
+        raise ValueError(f"The objective {name} must take two arguments: the model and its evaluation.") from error
 
 
 class Run(TypedDict):
@@ -202,12 +219,14 @@ class TrialRunner:
         return self.outcome
 
     def _note(self, step: int, value: float) -> bool:
-        self.outcome.reports[step] = self.outcome.value = value
+        self.outcome.value = value
+        if self.thresholds is not None:  # Only the pruner reads them, and each costs a write to the database.
+            self.outcome.reports[step] = value
         return self.report(step, value) or self._is_below_threshold(step, value)
 
     def _is_below_threshold(self, step: int, value: float) -> bool:
         threshold = (self.thresholds or {}).get(step)
-        return threshold is not None and self.scoring.merit(value) < self.scoring.merit(threshold)
+        return threshold is not None and self.scoring.signed(value) < self.scoring.signed(threshold)
 
     def _train(self, experiment: Experiment) -> tuple[Run, float]:
         scoring, budget, target = self.scoring, self.config.n_timesteps, self.scoring.target_score
@@ -241,7 +260,7 @@ class TrialRunner:
             if not checkpoints.stopped:
                 evaluations.append(experiment.final_evaluation(scoring.eval_episodes, scoring.metrics))
         except FloatingPointError:
-            return ended("diverged"), scoring.merit(-math.inf) if target is None else scoring.miss(-math.inf, budget)
+            return ended("diverged"), scoring.signed(-math.inf) if target is None else scoring.miss(-math.inf, budget)
         if self.outcome.pruned:
             return ended("pruned"), math.nan
         last = evaluations[-1]

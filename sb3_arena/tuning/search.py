@@ -34,12 +34,12 @@ def pruning_thresholds(trials: list[FrozenTrial], scoring: Scoring, pruner: str)
     complete = list(filter(is_whole, trials))
     if pruner == "none" or len(complete) < N_LEADERS:
         return {}
-    leaders = heapq.nlargest(N_LEADERS, complete, key=lambda trial: scoring.merit(trial.values[0]))
+    leaders = heapq.nlargest(N_LEADERS, complete, key=lambda trial: scoring.signed(trial.values[0]))
     rivals, share = {"leaders": (leaders, 0.0), "median": (complete, 0.5), "halving": (trials, 0.5)}[pruner]
     thresholds = {}
     for step in leaders[0].intermediate_values:
-        merits = [scoring.merit(t.intermediate_values[step]) for t in rivals if step in t.intermediate_values]
-        thresholds[step] = scoring.merit(float(np.quantile(merits, share, method="lower")))
+        values = [scoring.signed(t.intermediate_values[step]) for t in rivals if step in t.intermediate_values]
+        thresholds[step] = scoring.signed(float(np.quantile(values, share, method="lower")))
     return thresholds
 
 
@@ -49,7 +49,7 @@ def ranked(trials: list[FrozenTrial], scoring: Scoring) -> list[FrozenTrial]:
     def rank(trial: FrozenTrial) -> tuple[bool, int, float, float]:
         value, reports = trial.values[0], trial.intermediate_values
         progress = max(reports, default=0) if math.isfinite(value) else 0
-        return is_whole(trial), progress, scoring.merit(value), scoring.merit(sum(reports.values()))
+        return is_whole(trial), progress, scoring.signed(value), scoring.signed(sum(reports.values()))
 
     return sorted((trial for trial in trials if trial.values), key=rank, reverse=True)
 

@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from sb3_arena.common.checks import check_choice
 from sb3_arena.common.cores import usable_cores
@@ -19,7 +19,7 @@ from sb3_arena.common.signals import stop_signals_handled_by
 from sb3_arena.tuning.database import Database
 from sb3_arena.tuning.definition import read_definition, record_or_compare
 from sb3_arena.tuning.ledger import Ledger, Proposer, identity, new_trial
-from sb3_arena.tuning.migration import fresh_study_name, settings_of_old_study
+from sb3_arena.tuning.migration import fresh_study_name, is_old, old_fresh_study_names, settings_of_old_study
 from sb3_arena.tuning.objective import Objective
 from sb3_arena.tuning.options import SEEDS_PER_STAGE, Options
 from sb3_arena.tuning.report import Measurement, Result, describe_trial, write_report, write_trial
@@ -36,7 +36,7 @@ def tune(algo: str, env_id: str, **settings: Any) -> Result:
     """Run or resume a study: search, choose among the best trials on fresh seeds, and measure the winner on others.
 
     :param algo: a name such as "cem" or "ppo".
-    :param env_id: what `make_vec_env` takes.
+    :param env_id: an id that `make_vec_env` takes.
     :param settings: the arguments of `Objective`, which say what to search for, and those below.
     :param n_trials: in the whole study, over all calls (50).
     :param timeout: start no trial after this many seconds (None).
@@ -64,6 +64,8 @@ def open_study(algo: str, env_id: str, must_exist: bool = False, /, **settings: 
         check_choice("setting", name, [*Options.__dataclass_fields__, *(Objective.__init__.__kwdefaults__ or ())])
     options = Options(**{name: settings.pop(name) for name in Options.__dataclass_fields__ if name in settings})
     import_packages(options.gym_packages)
+    if not isinstance(env_id, str):
+        raise ValueError(f"Tuning needs the id of an env, not {env_id!r:.60}. Give it one with gymnasium.register.")
     name = options.study_name or f"{algo}-{folder_name(full_id(env_id))}"
     folder = Path(options.log_folder, "studies", name)
     with ExitStack() as stack:
@@ -76,8 +78,7 @@ def open_study(algo: str, env_id: str, must_exist: bool = False, /, **settings: 
             if must_exist and not earlier:
                 raise ValueError(f"There is no study {name} in {database.shown}. Repeat the flags that made it.")
             if earlier and (definition := read_definition(earlier, folder)):
-                given = {key: value for key, value in settings.items() if value is not None}
-                settings = settings_of_old_study(definition, folder) | given
+                settings = settings_of_old_study(definition, folder, settings)
             yield Study(Objective(algo, env_id, **settings), options, database, name, folder)
 
 
@@ -92,6 +93,9 @@ class Study:
             definition = record_or_compare(self.ledger.study, objective, folder)
         # Fresh runs are a study too, so they are shared, retried and kept just as trials are.
         self.fresh_ledger = Ledger(database, fresh_study_name(name, definition), objective.direction)
+        self._old_fresh_studies = list(filter(None, map(database.find, old_fresh_study_names(name, definition))))
+        #: Whether `train` repeats its runs exactly, which it cannot for those of an earlier release.
+        self._replays = not is_old(definition)
         self.n_jobs = usable_cores() if options.n_jobs == -1 else min(options.n_jobs, usable_cores())
         self._errors_shown: set[str] = set()
         self._is_stopping = False
@@ -119,14 +123,14 @@ class Study:
             # Having been picked for it, the winner's mean there is too kind. These seeds decide nothing.
             start, final = self._measure(workers, [None, winner.trial], stage=2)
         result = Result(self.folder, self.ledger.study, config.overlay(final.changes), final, start, finalists)
-        self.say("\n" + write_report(result, self.objective, order, options.gym_packages))
+        self.say("\n" + write_report(result, self.objective, order, options.gym_packages, self._replays))
         if not math.isfinite(winner.mean):
             raise RuntimeError("Every finalist failed or diverged on fresh seeds, so best.yml is the starting config.")
         return result
 
     @contextmanager
     def _signals_put_off(self) -> Iterator[None]:
-        """Put a signal to stop off until the next look. Raised just anywhere, they can be lost in a finaliser."""
+        """Only note a signal to stop, for the main loop to act on. Raised inside a finaliser, it would be lost."""
 
         def note(*_: object) -> None:
             if self._is_stopping:
@@ -152,7 +156,7 @@ class Study:
         trials = {trial.number: trial for trial in self.ledger.study.trials if "seeds" in trial.user_attrs}
         if number not in trials:
             raise ValueError(f"There is no trial {number}. The study has {len(trials)}, counted from 0.")
-        print(write_trial(trials[number], self.objective, self.folder, self.options.gym_packages))
+        print(write_trial(trials[number], self.objective, self.folder, self.options.gym_packages, self._replays))
 
     def _measure(self, workers: TrialWorkers, trials: list[FrozenTrial | None], stage: int) -> list[Measurement]:
         """Run each trial's config, or for None the starting one, on the seeds of this stage."""
@@ -169,9 +173,13 @@ class Study:
             return next((new_trial(values, [key[1]]) for key, values in wanted.items() if key not in known), None)
 
         names = ", ".join(dict.fromkeys(f"trial {t.number}" if t else "the starting config" for t in trials))
-        self.say(f"Running {names} on seeds {seeds[0]} to {seeds[-1]}")
-        self._work(self.fresh_ledger, workers, propose)
-        runs = by_key(self.fresh_ledger.trials())
+        old = (by_key(study.get_trials(states=[TrialState.COMPLETE])) for study in self._old_fresh_studies)
+        if runs := next((runs for runs in old if wanted.keys() <= runs.keys()), None):
+            self.say(f"Keeping an earlier release's runs of {names} on seeds {seeds[0]} to {seeds[-1]}")
+        else:
+            self.say(f"Running {names} on seeds {seeds[0]} to {seeds[-1]}")
+            self._work(self.fresh_ledger, workers, propose)
+            runs = by_key(self.fresh_ledger.trials())
         return [
             Measurement.of(trial, [runs[identity(values), seed] for seed in seeds], self.objective.scoring)
             for trial, values in zip(trials, changes, strict=True)
@@ -211,7 +219,7 @@ class Study:
 
 def choose(finalists: list[Measurement], scoring: Scoring) -> Measurement:
     """The best finalist, if it leads the first, which is the starting config, by more than a standard error."""
-    start, best = finalists[0], max(finalists, key=lambda each: scoring.merit(each.mean))
+    start, best = finalists[0], max(finalists, key=lambda each: scoring.signed(each.mean))
     if not math.isfinite(start.mean):
         return best
     improvements = best.improvements_over(start, scoring)

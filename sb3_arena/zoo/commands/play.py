@@ -13,7 +13,7 @@ from sb3_arena.zoo.runs.options import MAX_EPISODES
 def _add_play_flags(parser: ArgumentParser) -> None:
     add_agent_flags(parser)
     parser.add_argument("--seed", default=0, help="picks the episodes (default: 0)", **COUNT)
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--deterministic", action="store_const", const=True, help="the default, except on Atari and MiniGrid ids")
     add("--stochastic", action="store_const", const=False, dest="deterministic", help="sample the actions")
@@ -33,14 +33,16 @@ def add_evaluate_flags(parser: ArgumentParser) -> None:
     _add_play_flags(parser)
     add = parser.add_argument
     add("--episodes", "--eval-episodes", default=100, help="default: 100", **COUNT)
-    add("--n-envs", "--n-eval-envs", help="default: as many as pay off", **COUNT)
+    add("--n-envs", "--n-eval-envs", help="parallel envs; raise it to speed up an env of your own", **COUNT)
     add("--max-episode-steps", help="cut longer episodes short (default: 30000)", **COUNT)
-    add("--metric", nargs="+", action="extend", default=[], metavar="KEY", help="also report this of the last info")
+    add("--metric", nargs="+", action="extend", default=[], metavar="KEY", help="also report these last-info entries")
     add("--json", help="print the result, with every episode, as JSON", **SWITCH)
 
 
 def evaluate(args: Namespace) -> None:
     check_count("--episodes", args.episodes, most=MAX_EPISODES)
+    for flag, count in ("--n-envs", args.n_envs), ("--max-episode-steps", args.max_episode_steps):
+        check_count(flag, 1 if count is None else count)
     path, agent = open_agent(args, seed=args.seed, device=args.device, n_eval_envs=args.n_envs)
     from sb3_arena.zoo.results.evaluate import as_data, as_text
 

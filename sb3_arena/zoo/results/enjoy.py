@@ -101,7 +101,8 @@ def _draw(
 ) -> None:
     name = agent.env_id or "The env"
     if env.render_mode != "rgb_array":
-        remedy = "Use --no-render to see only its scores." if agent.env_id else 'Make it with render_mode="rgb_array".'
+        only_scores = "Use --no-render, or in Python render=False, to see only its scores."
+        remedy = only_scores if agent.env_id else 'Make it with render_mode="rgb_array".'
         raise ValueError(f"{name} gives no pictures. {remedy}")
     metadata: dict[str, Any] = env.unwrapped.metadata
     fps = float(fps or metadata.get("render_fps") or 30)

@@ -1,5 +1,6 @@
 """From a run folder, a model file or a model to an agent that is ready to play."""
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_arena.common.archive import zip_path
+from sb3_arena.common.checks import check_choice
 from sb3_arena.envs.make import can_draw
 from sb3_arena.zoo.configs.classes import import_packages
 from sb3_arena.zoo.configs.config import Config, load_config
@@ -78,6 +80,8 @@ def load_agent(
     :param n_eval_envs: parallel envs to play on. None picks a number that suits the env.
     """
     if isinstance(model, Agent):
+        if env is not None or env_kwargs or n_eval_envs:
+            raise ValueError("An agent has its env already. To play another, pass the agent's model or its file.")
         return model
     path = _existing(Path(model)) if isinstance(model, str | os.PathLike) else None
     if path is None and not hasattr(model, "predict"):
@@ -104,6 +108,8 @@ def load_agent(
     else:
         raise ValueError("--conf-file needs the id of an env. Give it with --env.")
     experiment = Experiment(config, seed, device=device, n_eval_envs=n_eval_envs)
+    if run and run.read_arguments().get("vec_env") == "subproc":  # Its copies may not be able to share a process.
+        experiment.eval_config = config.overlay({"n_envs": 1})
     experiment.load(path)
     if env is None or env_id:
         return experiment
@@ -147,7 +153,10 @@ def _with_pictures(env_id: str | None, env_kwargs: Mapping[str, Any] | None, wat
 @contextmanager
 def borrowed_agent(model: Any, env: Any = None, **options: Any) -> Iterator[Agent]:
     """`load_agent`, closed afterwards unless it was an agent already."""
-    with nullcontext(model) if isinstance(model, Agent) else load_agent(model, env, **options) as agent:
+    for name in options:
+        check_choice("argument", name, ["n_episodes", *inspect.signature(load_agent).parameters])
+    agent = load_agent(model, env, **options)
+    with nullcontext() if agent is model else agent:
         yield agent
 
 

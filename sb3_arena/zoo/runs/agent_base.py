@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_wrapper
 
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.checks import check_count
@@ -28,6 +28,8 @@ from sb3_arena.zoo.runs.opponents import facing, judge, random_play, rivals_in, 
 from sb3_arena.zoo.runs.options import MAX_EPISODES
 
 MAX_EVALUATION_ENVS = 1024
+#: Beyond this many, making another single env costs more than a shared `predict` saves.
+_MOST_SINGLE_ENVS = 10
 
 #: Given a number of episodes and a seed, plays them.
 PlayEpisodes = Callable[..., Evaluation]
@@ -70,7 +72,7 @@ class Agent(ABC):
     def _make_evaluation_env(self, n_envs: int) -> VecEnv: ...
 
     def _usual_n_envs(self) -> int:
-        """How many copies of a heavy env are known to run side by side."""
+        """How many copies of the env ran side by side in training."""
         return 1
 
     def only_team(self) -> str | None:
@@ -101,21 +103,32 @@ class Agent(ABC):
         return self.outer_statistics() or getattr(self.model, "wrapper_statistics", None)
 
     def as_player(self, roster: Roster, rng: np.random.Generator, deterministic: bool) -> Player:
-        """The model as an opponent in another's game."""
+        """The model as an opponent in another's game.
+
+        :param roster: that game's agents.
+        :param rng: for sampling its actions.
+        :param deterministic: False samples them.
+        """
         return ModelPlayer(roster, self.model, rng, deterministic, self.outer_statistics())
 
     def plays_deterministically(self, deterministic: bool | None = None) -> bool:
-        """The choice, if there is one. Otherwise True, except on Atari and MiniGrid."""
+        """Whether to take the likeliest actions.
+
+        :param deterministic: the user's choice. None is True, except on Atari and MiniGrid.
+        """
         if deterministic is None:
             return self.env_id is None or plays_deterministically(self.env_id)
         return deterministic
 
     def evaluation_env(self, n_episodes: int) -> VecEnv:
-        """Parallel envs for that many episodes, with the model's present statistics, frozen. It is kept for reuse."""
+        """Parallel envs with the model's present statistics, frozen. They are kept for reuse.
+
+        :param n_episodes: how many they are to play.
+        """
         most = self.n_eval_envs or self._usual_n_envs()
         env = self._kept_env(_even_envs(n_episodes, most))
-        if self.n_eval_envs is None and most < n_episodes and are_envs_cheap(env):
-            env = self._kept_env(_even_envs(n_episodes, MAX_EVALUATION_ENVS))
+        if self.n_eval_envs is None and most < min(n_episodes, more := _harmless_copies(env)):
+            env = self._kept_env(_even_envs(n_episodes, more))
         check_playable(self.model, env, self.env_id or "the env")
         return env
 
@@ -127,7 +140,7 @@ class Agent(ABC):
 
     def evaluate(
         self,
-        n_episodes: int,
+        n_episodes: int = 100,
         seed: int | None = None,
         deterministic: bool | None = None,
         max_episode_steps: int = MAX_EPISODE_STEPS,
@@ -184,6 +197,17 @@ def close_env(env: VecEnv) -> None:
 def are_envs_cheap(env: VecEnv) -> bool:
     """Whether a further parallel env costs next to nothing, as in a batched simulator."""
     return getattr(env.unwrapped, "has_cheap_slots", False)
+
+
+def _harmless_copies(env: VecEnv) -> int:
+    """Copies of a user's env may be heavy or may share state, so only envs that we know get more than they had."""
+    if are_envs_cheap(env):
+        return MAX_EVALUATION_ENVS
+    if not isinstance(env.unwrapped, DummyVecEnv) or env.render_mode is not None:
+        return 1
+    spec = env.unwrapped.envs[0].unwrapped.spec
+    is_known = spec and (str(spec.entry_point).startswith("gymnasium.envs.") or spec.id.startswith("pettingzoo:mpe2."))
+    return _MOST_SINGLE_ENVS if is_known else 1
 
 
 def _even_envs(n_episodes: int, most: int) -> int:

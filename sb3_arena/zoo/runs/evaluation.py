@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from sb3_arena.common.checks import check_count, check_finite, unknown_name
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.monitor import EpisodeMonitor, has_monitor
 from sb3_arena.common.multi_agent import next_turn, roster_of
+from sb3_arena.common.scores import as_number, with_agent_metrics
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.statistics import margin_of_error
 from sb3_arena.common.threads import torch_threads
@@ -31,9 +31,10 @@ MAX_EPISODE_STEPS = 30_000
 PRECISION = 0.02
 #: Fewer episodes than this can all miss a rare outcome, and so hide the noise.
 _EPISODES_TO_JUDGE_NOISE = 100
+_OUR_OWN_ENTRIES = ("r", "l", "t", "match_score", "TimeLimit.truncated")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
     """The episodes that a model played.
 
@@ -42,7 +43,8 @@ class Evaluation:
     :param lengths: one for each episode.
     :param n_cut: how many were ended by the evaluation's own step limit.
     :param successes: each episode's last `info["is_success"]`. Empty if the env reports none.
-    :param metrics: each episode's value of the monitor's numeric keywords, and of `team/NAME` and `agent/NAME`.
+    :param metrics: each episode's value of the metrics that were asked for, of the monitor's numeric keywords, and of
+        `team/NAME` and `agent/NAME`.
     :param sides: how it did as each rival team. Empty unless it was judged by its lead over random play.
     """
 
@@ -96,6 +98,9 @@ class Evaluation:
         metrics = {name: np.append(x, other.metrics[name]) for name, x in self.metrics.items() if name in other.metrics}
         return Evaluation(scores, lengths, self.n_cut + other.n_cut, successes, metrics)
 
+    def __repr__(self) -> str:
+        return f"<Evaluation: {self}>"
+
     def __str__(self) -> str:
         if self.sides:
             lines = [f"\n  As {team}: {side}" for team, side in self.sides.items()]
@@ -138,10 +143,10 @@ class _Episode(NamedTuple):
 
 @contextmanager
 def seeded_play(model: BaseAlgorithm | Player, env: VecEnv, seed: int | None) -> Iterator[None]:
-    """Seed the env and the model's sampling, and afterwards leave every generator as training had it."""
+    """Seed the env and the model's sampling, and leave the generators and statistics as training had them."""
     policy: Any = getattr(model, "policy", None)
     own_generator = getattr(policy, "rng", None)
-    with global_generators_kept(), torch_threads(1):
+    with global_generators_kept(), torch_threads(1), _own_statistics_frozen(model):
         set_random_seed(derive_seed(seed, "evaluation globals"))
         env.seed(derive_seed(seed, "evaluation env"))
         if own_generator:
@@ -151,6 +156,20 @@ def seeded_play(model: BaseAlgorithm | Player, env: VecEnv, seed: int | None) ->
         finally:
             if own_generator:
                 policy.rng = own_generator
+
+
+@contextmanager
+def _own_statistics_frozen(model: BaseAlgorithm | Player) -> Iterator[None]:
+    """A model may be played on the env that it trains on."""
+    wrapper = model.get_vec_normalize_env() if isinstance(model, BaseAlgorithm) else None
+    if wrapper is None or not wrapper.training:
+        yield
+        return
+    wrapper.training = False
+    try:
+        yield
+    finally:
+        wrapper.training = True
 
 
 def _needs_seats(model: BaseAlgorithm, env: VecEnv) -> bool:
@@ -239,9 +258,13 @@ def evaluate(
     assert isinstance(monitor, EpisodeMonitor)
     owed = (n_episodes + np.arange(monitor.num_envs)[::-1]) // monitor.num_envs
     episodes: list[_Episode] = []
+    metrics = [metrics] if isinstance(metrics, str) else metrics
     with seeded_play(model, env, seed):
         while owed.any():
-            episodes += _play_round(play(model, env, deterministic), monitor, owed, max_episode_steps)
+            for episode in _play_round(play(model, env, deterministic), monitor, owed, max_episode_steps):
+                if not episodes:  # A slip in a name should cost one episode, and not all.
+                    _metrics_of([episode], (), [name for name in metrics if name != "is_success"])
+                episodes.append(episode)
             if stop_if_endless and all(episode.is_cut for episode in episodes):
                 break
     return _evaluation_of(episodes, monitor.columns, metrics)
@@ -282,28 +305,24 @@ def _evaluation_of(episodes: Sequence[_Episode], columns: Sequence[str], wanted:
 def _metrics_of(episodes: Sequence[_Episode], columns: Sequence[str], wanted: Sequence[str]) -> dict[str, np.ndarray]:
     """The values of all that are wanted, and of those of the monitor's columns that hold numbers."""
     metrics = {}
+    rows = [with_agent_metrics(each.info) | each.record for each in episodes] if wanted or columns else []
     for name in dict.fromkeys([*wanted, *columns]):
-        values = [_number(episode.record.get(name, episode.info.get(name))) for episode in episodes]
+        values = [as_number(row.get(name)) for row in rows]
         if name == "is_success" and any(value is not None for value in values):
             values = [value or 0.0 for value in values]
         if None not in values:
             metrics[name] = np.array(values, float)
         elif name in wanted:
-            episode = episodes[values.index(None)]
-            entries = {**episode.info, **episode.record}
-            if name in entries:
-                raise ValueError(f"The metric {name} must be a number, and an episode's is {entries[name]!r:.60}.")
-            numbers = [
-                key for key, value in entries.items() if _number(value) is not None and key not in ("r", "l", "t")
-            ]
-            remedy = f"An episode's last info must hold it, and one had {', '.join(numbers) or 'no numbers'}."
-            raise unknown_name("metric", name, numbers, remedy)
+            raise _no_such_metric(name, rows[values.index(None)])
     return metrics
 
 
-def _number(value: Any) -> float | None:
-    value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
-    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+def _no_such_metric(name: str, entries: dict[str, Any]) -> ValueError:
+    if name in entries:
+        return ValueError(f"The metric {name} must be a number, and an episode's is {entries[name]!r:.60}.")
+    numbers = [key for key, value in entries.items() if as_number(value) is not None and key not in _OUR_OWN_ENTRIES]
+    remedy = f"An episode's last info must hold it, and one had {', '.join(numbers) or 'no numbers'}."
+    return unknown_name("metric", name, numbers, remedy)
 
 
 def evaluate_until_precise(

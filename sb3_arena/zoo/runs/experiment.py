@@ -217,7 +217,7 @@ class Experiment(Agent):
         return self._make_env(self.eval_config, n_envs, False)
 
     def _usual_n_envs(self) -> int:
-        return 1 if is_unity(self.config.env_id) else self.config.n_envs
+        return 1 if is_unity(self.config.env_id) else self.eval_config.n_envs
 
     def only_team(self) -> str | None:
         return (self.config.self_play or {}).get("team")

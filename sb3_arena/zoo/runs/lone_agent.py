@@ -70,7 +70,8 @@ class LoneAgent(Agent):
     def _kept_env(self, n_envs: int) -> VecEnv:
         if self._env is None:
             raise ValueError(
-                f"{self.path or 'The model'} belongs to no run, so say what it is to play, as in --env CartPole-v1."
+                f"{self.path or 'The model'} belongs to no run, so say what it is to play, as in --env CartPole-v1, "
+                'or in Python env="CartPole-v1".'
             )
         # The statistics are laid on anew, as the model may have trained since.
         env = super()._kept_env(n_envs) if self.env_id else self._env

@@ -49,8 +49,7 @@ def facing(env: VecEnv, team: str | None, opponent: Any, seed: int | None, deter
 
     :param env: a monitored game.
     :param team: the model's. None leaves the env as it is.
-    :param opponent: what `as_player` takes, an `Agent`, or `SELF`. None is
-        "random".
+    :param opponent: what `as_player` takes, an `Agent`, or `SELF`. None is "random".
     :param seed: for the opponent's chance.
     :param deterministic: for an opponent that is a model.
     """
