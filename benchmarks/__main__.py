@@ -31,11 +31,10 @@ BENCHMARKS = [
     "commands.speed",
     "corners.sweep",
     "startup.scripts",
+    "evaluating.speed",
     "tuning.race",
-    "tuning.configs",
+    "tuning.speed",
     "tuning.workers",
-    "tuning.overhead",
-    "tuning.ray",
 ]
 
 if __name__ == "__main__":
