@@ -166,6 +166,7 @@ def test_only_envs_that_are_known_to_bear_it_get_more_copies():
         1,
         4,
     )
+    assert copies(CEM("MlpPolicy", make_vec_env("Meter-v0", 5)), "Meter-v0") == 5
     run = train(Config("a2c", "Meter-v0", {"n_timesteps": 10, "n_envs": 2}), eval_freq=-1, verbose=0).folder
     assert copies(run) == 2
     arguments = run / "Meter-v0" / "args.yml"

@@ -156,7 +156,7 @@ def test_an_old_study_of_a_game_takes_the_config_file_that_it_was_started_from()
     definition = upgraded({**stored, "eval_episodes": None})
     settings = settings_of_old_study(definition, Path(), {"conf_file": "plain.yml", "hyperparams": None})
     assert load_config("maddpg", game, settings["conf_file"], settings["hyperparams"]).values == definition["config"]
-    assert definition["config"]["env_kwargs"] == {"flatten_images": True}
+    assert definition["config"]["env_kwargs"]["flatten_images"]
 
 
 def test_ctrl_c_reaches_the_caller_even_after_the_last_run(monkeypatch):

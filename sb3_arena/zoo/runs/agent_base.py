@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch as th
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_wrapper
 
@@ -199,13 +200,16 @@ def are_envs_cheap(env: VecEnv) -> bool:
     return getattr(env.unwrapped, "has_cheap_slots", False)
 
 
+def spec_of_copies(env: VecEnv) -> EnvSpec | None:
+    """What its parallel envs were made from, if they are single envs that share this process."""
+    return env.unwrapped.envs[0].unwrapped.spec if isinstance(env.unwrapped, DummyVecEnv) else None
+
+
 def _harmless_copies(env: VecEnv) -> int:
     """Copies of a user's env may be heavy or may share state, so only envs that we know get more than they had."""
     if are_envs_cheap(env):
         return MAX_EVALUATION_ENVS
-    if not isinstance(env.unwrapped, DummyVecEnv) or env.render_mode is not None:
-        return 1
-    spec = env.unwrapped.envs[0].unwrapped.spec
+    spec = spec_of_copies(env) if env.render_mode is None else None
     is_known = spec and (str(spec.entry_point).startswith("gymnasium.envs.") or spec.id.startswith("pettingzoo:mpe2."))
     return _MOST_SINGLE_ENVS if is_known else 1
 

@@ -21,7 +21,7 @@ from sb3_arena.envs.make import make_vec_env
 from sb3_arena.envs.players import fits, outer_statistics
 from sb3_arena.envs.self_play.one_side import OneSide
 from sb3_arena.zoo.configs.algorithms import ALGORITHMS, OWN_ALGORITHMS, algorithm_class
-from sb3_arena.zoo.runs.agent_base import Agent, check_device
+from sb3_arena.zoo.runs.agent_base import Agent, check_device, spec_of_copies
 from sb3_arena.zoo.runs.agent_file import read_kind, read_state
 from sb3_arena.zoo.runs.loading import load_lone_model
 from sb3_arena.zoo.runs.normalization import as_wrapper_statistics, statistics_of
@@ -66,6 +66,11 @@ class LoneAgent(Agent):
 
     def outer_statistics(self) -> WrapperStatistics | None:
         return self._statistics or outer_statistics(self.model)
+
+    def _usual_n_envs(self) -> int:
+        own = getattr(self.model, "env", None)
+        spec = own and spec_of_copies(own)
+        return own.unwrapped.num_envs if own and spec and spec.id == str(self.env_id).rpartition(":")[2] else 1
 
     def _kept_env(self, n_envs: int) -> VecEnv:
         if self._env is None:
