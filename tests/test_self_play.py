@@ -166,7 +166,7 @@ def test_an_illegal_move_forfeits_but_an_opponents_is_replaced():
 
 
 def test_the_pool_is_a_window_of_frozen_snapshots_and_the_latest_has_its_share():
-    env = SelfPlay(Relay(), 16, window=3, snapshot_freq=160, latest_ratio=0.8)
+    env = SelfPlay(Relay(), 16, random_opening=0, window=3, snapshot_freq=160, latest_ratio=0.8)
     model = REINFORCE("MlpPolicy", env, seed=0).learn(800)
     snapshots = model.opponent_pool["snapshots"]
     assert [each["timesteps"] for each in snapshots] == [320, 480, 640]
@@ -178,6 +178,13 @@ def test_the_pool_is_a_window_of_frozen_snapshots_and_the_latest_has_its_share()
         drawn += env.unwrapped.opponents.numbers.tolist()
     assert set(drawn) == {3, 4, 5}
     assert drawn.count(5) / len(drawn) == pytest.approx(0.8, abs=0.05)
+
+
+def test_a_random_opening_moves_for_both_sides():
+    env = SelfPlay(Relay("01" * 20), 2000, opponent=lambda _: 0, team="player_0", random_opening=0.5)
+    env.seed(0)
+    n_moves = env.reset().ravel()  # Of 0, 1, 2, ... random moves, an odd number is followed by the opponent's reply.
+    assert [np.mean(n_moves == n) for n in (0, 2, 4)] == pytest.approx([1 / 2, 3 / 8, 3 / 32], abs=0.03)
 
 
 def test_moves_of_one_snapshot_come_in_one_batch(monkeypatch):
@@ -214,7 +221,7 @@ def test_training_another_model_without_connecting_it_warns():
 
 
 def test_snapshots_keep_the_statistics_of_their_time():
-    env = VecNormalize(SelfPlay(Relay(), 4, snapshot_freq=40))
+    env = VecNormalize(SelfPlay(Relay(), 4, snapshot_freq=40, random_opening=0))
     model = REINFORCE("MlpPolicy", env, seed=0).learn(100)
     means = [each["statistics"]["means"][""].item() for each in model.opponent_pool["snapshots"]]
     assert means[0] == 0 and means[-1] == pytest.approx(1.5, abs=0.1)
@@ -258,6 +265,8 @@ def test_the_bare_game_keeps_the_contract():
     assert observations.tolist() == [[[0], [1]]] and info["agent_rewards"].tolist() == [3, -3]
     info = env.step(np.array([[3, 1]]))[3][0]
     assert info["team_scores"] == {"player_0": 2, "player_1": -2} and info["agents_out"].all()
+    assert info["agent_infos"] == {"player_0": {}, "player_1": {}}
+    assert TurnBasedVecEnv([Relay()], teams=False).roster.teams == {"team": (0, 1)}
 
 
 @pytest.mark.parametrize(
@@ -266,6 +275,7 @@ def test_the_bare_game_keeps_the_contract():
         (lambda: SelfPlay("CartPole-v1"), "needs rivals"),
         (lambda: SelfPlay(Relay(), team="player1"), "player_1"),
         (lambda: SelfPlay(Relay(), latest_ratio=50), "latest_ratio"),
+        (lambda: SelfPlay(Penalties(), random_opening=0.5), "for turn-based games"),
         (lambda: SelfPlay(Relay(), opponent="best"), '"random", a model'),
         (lambda: SelfPlay(make_vec_env(TICTACTOE, 2), 3), "n_envs=3"),
         (lambda: SelfPlay(VecCheckNan(make_vec_env(TICTACTOE))), "Wrap the AEC env"),

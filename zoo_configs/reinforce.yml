@@ -59,10 +59,15 @@ Hopper-v5: {n_timesteps: 400000}
 HalfCheetah-v5: {n_timesteps: 400000}
 BipedalWalker-v3: {n_timesteps: 1000000}
 
-# Any turn-based PettingZoo game, which is played against past selves.
+# Any turn-based PettingZoo game, which is played against past selves. The entropy bonus keeps those varied.
 turn_based:
-  n_timesteps: 400000
-  n_envs: 32
+  n_timesteps: 300000
+  n_envs: 128
+  learning_rate: lin_0.004
+  gae_lambda: 0.9
+  ent_coef: 0.06
+  batch_size: 512
+  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU}
 
 # These were not tuned on real Unity. Here n_envs counts players.
 unity:Banana:

@@ -1,5 +1,6 @@
 """Each agent of each match as an env of its own, so that a single-agent algorithm can learn one shared policy."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,8 @@ class AgentsAsSlots(VecEnvWrapper):
         if not before.acting.all():
             for info, acted in zip(infos, before.acting.ravel().tolist(), strict=True):
                 info["is_absent"] = not acted
-        for match in dones.nonzero()[0].tolist():
-            self._end_match(match, match_infos[match], infos[match * self.n_agents : (match + 1) * self.n_agents])
+        if ended := dones.nonzero()[0].tolist():
+            self._end_matches(ended, match_infos, infos)
         self._turn = next_turn(self.venv, roster, match_infos, dones)
         if before.masks is not None or self._turn.masks is not None:
             for info in infos:
@@ -64,15 +65,18 @@ class AgentsAsSlots(VecEnvWrapper):
         self._observations = _while_waiting(self.view.observations(joint), self._observations, waiting)  # type: ignore[arg-type]
         return np.concatenate(self._observations), rewards.ravel(), dones.repeat(self.n_agents), infos
 
-    def _end_match(self, match: int, info: dict[str, Any], own_infos: list[dict[str, Any]]) -> None:
-        turn = turn_in([info], self.view.roster)
-        if "terminal_observation" in info:
-            last = self.view.observations(np.asarray(info["terminal_observation"])[None])
-            last = _while_waiting(last, self._observations[[match]], turn.waiting)
-            for own, observation in zip(own_infos, last[0], strict=True):
+    def _end_matches(self, ended: list[int], match_infos: list[dict[str, Any]], infos: list[dict[str, Any]]) -> None:
+        """Give the info of each agent of these matches its own last observation, and its own cause of the end."""
+        last_infos = [match_infos[match] for match in ended]
+        turn = turn_in(last_infos, self.view.roster)
+        own_infos = [infos[match * self.n_agents + agent] for match in ended for agent in range(self.n_agents)]
+        if all("terminal_observation" in info for info in last_infos):
+            last = self.view.observations(np.array([info["terminal_observation"] for info in last_infos]))
+            last = _while_waiting(last, self._observations[ended], turn.waiting)
+            for own, observation in zip(own_infos, last.reshape(-1, *last.shape[2:]), strict=True):
                 own["terminal_observation"] = observation
-        for agent in turn.out[0].nonzero()[0]:
-            own_infos[agent]["TimeLimit.truncated"] = False
+        for own in compress(own_infos, turn.out.ravel()):
+            own["TimeLimit.truncated"] = False
 
     def action_masks(self) -> np.ndarray:
         """(envs, options): what each agent may choose now."""

@@ -1,7 +1,7 @@
 """A PettingZoo `ParallelEnv` as one Gymnasium env that keeps our multi-agent contract."""
 
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -33,6 +33,7 @@ class PettingZooEnv(gym.Env):
     :param symmetry: declared for MADDPG. By default, the `symmetry` attribute of `env`, if it has one.
     :param teams: each team's agents, by name or by kind, as in `{"red": ["scout", "tank_0"], "blue": "tank_1"}`. By
         default, the `teams` attribute of `env`; or else agents whose names differ only by a number are a team.
+        False makes one team of all.
     :param flatten_images: give images as rows of numbers, like other observations.
     :param kwargs: the game's own arguments.
     """
@@ -44,7 +45,7 @@ class PettingZooEnv(gym.Env):
         env: Any,
         score: str = "sum",
         symmetry: Symmetries | None = None,
-        teams: Teams | None = None,
+        teams: Teams | Literal[False] | None = None,
         flatten_images: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -114,9 +115,12 @@ class PettingZooEnv(gym.Env):
         self.env.close()
 
 
-def game_roster(env: Any, teams: Teams | None = None, keeps_images: bool = True) -> Roster:
+def game_roster(env: Any, teams: Teams | Literal[False] | None = None, keeps_images: bool = True) -> Roster:
     """The agents of a PettingZoo game, simultaneous or turn-based, in the order of its `possible_agents`."""
     names, game = list(env.possible_agents), env.unwrapped
+    if teams is False:
+        roster = game_roster(env, None, keeps_images)
+        return game_roster(env, {"team": names}, keeps_images) if roster.has_rivals else roster
     if teams is None and isinstance(getattr(game, "teams", None), dict):
         teams = game.teams
     elif teams is None and getattr(game, "cooperative", False):

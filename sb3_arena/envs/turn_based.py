@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
@@ -83,7 +83,7 @@ class TurnBasedVecEnv(VecEnv):
     spec: EnvSpec | None = None
     has_cheap_slots = True
 
-    def __init__(self, games: Sequence[Any], score: str = "sum", teams: Teams | None = None) -> None:
+    def __init__(self, games: Sequence[Any], score: str = "sum", teams: Teams | Literal[False] | None = None) -> None:
         check_choice("score", score, SCORE_RULES)
         self.games, (self.illegal_reward, *_) = zip(*map(_without_checks, games), strict=True)
         self.roster = roster = game_roster(self.games[0], teams)
@@ -103,7 +103,12 @@ class TurnBasedVecEnv(VecEnv):
 
     @classmethod
     def made_by(
-        cls, make: Callable[..., Any], n_envs: int, score: str = "sum", teams: Teams | None = None, **kwargs: Any
+        cls,
+        make: Callable[..., Any],
+        n_envs: int,
+        score: str = "sum",
+        teams: Teams | Literal[False] | None = None,
+        **kwargs: Any,
     ) -> Self:
         """`n_envs` games from `make(**kwargs)`."""
         check_count("n_envs", n_envs)
@@ -233,6 +238,7 @@ class TurnBasedVecEnv(VecEnv):
         return {
             **self._info(index),
             **self.roster.scores(self._totals[index], self.score),
+            "agent_infos": {name: dict(info) for name, info in self.games[index].infos.items()},
             "terminal_observation": self.observations[index].copy(),
             "TimeLimit.truncated": bool(survivors),
         }

@@ -18,7 +18,6 @@ from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.multi_agent import roster_of
 from sb3_arena.common.nesting import is_nested
 from sb3_arena.common.shared_view import SharedView
-from sb3_arena.common.vec_wrapper import layers
 from sb3_arena.envs.agent_slots import AgentsAsSlots
 from sb3_arena.envs.foreign import as_vec_env
 from sb3_arena.envs.make import make_vec_env
@@ -45,8 +44,9 @@ class SelfPlay(AgentsAsSlots):
     :param window: how many snapshots the pool keeps.
     :param latest_ratio: the chance that a match is against the latest snapshot, and not an older one.
     :param snapshot_freq: the learner's timesteps between two snapshots.
-    :param random_opening: the chance that a snapshot's first move is random and, after each random one, its next. The
-        learner then meets positions that its own play avoids. Such matches are not rated.
+    :param random_opening: in a turn-based game, the chance that a match's first move is made at random and, after each
+        random move, the next one too, whoever's turn it is. Both sides then learn positions that their own play
+        avoids. By default 0.7 against past selves, and 0 against a fixed opponent.
     :param initial_elo: a new learner's rating, and always a fixed opponent's.
     :param elo_k: the most by which one match moves a rating.
     """
@@ -61,14 +61,13 @@ class SelfPlay(AgentsAsSlots):
         window: int = 10,
         latest_ratio: float = 0.5,
         snapshot_freq: int = 5000,
-        random_opening: float = 0.5,
+        random_opening: float | None = None,
         initial_elo: float = 1200.0,
         elo_k: float = 2.0,
     ) -> None:
         check_count("window", window, most=MAX_WINDOW)
         check_count("snapshot_freq", snapshot_freq)
         check_number("latest_ratio", latest_ratio, least=0, most=1)
-        check_number("random_opening", random_opening, least=0, below=1)
         check_number("initial_elo", initial_elo)
         check_number("elo_k", elo_k, least=0)
         matches = _matches(game, n_envs)
@@ -79,21 +78,26 @@ class SelfPlay(AgentsAsSlots):
                 f"Self-play needs rivals, and this game has one team: {', '.join(map(str, roster.names)):.200}. "
                 "Name the sides with its teams= argument."
             )
-        if isinstance(matches.unwrapped, TurnBasedVecEnv) and len(layers(matches)) > 1 + isinstance(
-            matches, VecMonitor
-        ):
+        # The episodes that count are the learner's, so the monitor moves out to its side.
+        unmonitored = matches.venv if isinstance(matches, VecMonitor) else matches
+        takes_turns = isinstance(matches.unwrapped, TurnBasedVecEnv)
+        if takes_turns and unmonitored is not matches.unwrapped:
             raise ValueError(
                 "A VecEnvWrapper cannot follow turn-based matches, which each keep their own pace. Wrap the AEC env."
             )
         check_choice("team", team, [None, *roster.teams])
+        if random_opening is None:
+            random_opening = 0.7 if takes_turns and opponent is None else 0.0
+        check_number("random_opening", random_opening, least=0, below=1)
+        if random_opening and not takes_turns:
+            raise ValueError("random_opening is for turn-based games, and this one is simultaneous. Leave it out.")
 
-        # The episodes that count are the learner's, so the monitor moves out to its side.
-        self._side = side = OneSide(matches.venv if isinstance(matches, VecMonitor) else matches, team)
+        self._side = side = OneSide(unmonitored, team, random_opening)
         monitor = EpisodeMonitor(side, info_keywords=getattr(matches, "info_keywords", ()))
         if isinstance(matches, EpisodeMonitor):
             monitor.log = matches.log
         if opponent is None:
-            choice = window, latest_ratio, snapshot_freq, random_opening
+            choice = window, latest_ratio, snapshot_freq
             side.opponents = PastSelves(roster, side.num_envs, side.rng, *choice, initial_elo, elo_k)
         else:
             side.opponents = FixedOpponent(as_player(opponent, roster, side.rng), initial_elo, elo_k)

@@ -46,12 +46,14 @@ class OneSide(VecEnv):
 
     :param matches: keeps the multi-agent contract, with rivals.
     :param team: the one side that the learner takes, or None.
+    :param random_opening: as for `SelfPlay`.
     """
 
     opponents: FixedOpponent | PastSelves
 
-    def __init__(self, matches: VecEnv, team: str | None) -> None:
+    def __init__(self, matches: VecEnv, team: str | None, random_opening: float = 0.0) -> None:
         self.matches, self.team, self.rng = matches, team, np.random.default_rng()
+        self.random_opening = random_opening
         self.game_roster = game = roster_of(matches)
         self.view, self._random = SharedView(game), as_player("random", game, self.rng)
         self._table = matches if isinstance(matches, TurnBasedVecEnv) else _InStep(matches, game)
@@ -69,6 +71,8 @@ class OneSide(VecEnv):
         self._totals = np.zeros((n_matches, len(game)))
         #: What each seat has earned and not yet been given, and whether the learner has had a step of the match.
         self._rewards, self._has_stepped = np.zeros((n_matches, n_seats), np.float32), np.zeros(n_matches, bool)
+        #: How many more moves of each match's opening are to be made at random, for either side.
+        self._random_moves = np.zeros(n_matches, np.int64)
         #: The last infos of matches that ended before the learner's first move. Each gets an empty step of its own.
         self._unplayed: dict[int, Info] = {}
         self.reset_infos = self._turn_infos()
@@ -121,11 +125,13 @@ class OneSide(VecEnv):
         next_side = (self._sides[match] + 1) % len(self._seating)
         self._sides[match] = next_side if self.team is None else list(self.game_roster.teams).index(self.team)
         self._totals[match] = self._rewards[match] = self._has_stepped[match] = 0
+        self._random_moves[match] = self.rng.geometric(1 - self.random_opening) - 1
         self.opponents.begin(match)
 
     def _play_until_our_turn(self, last_infos: dict[int, Info]) -> None:
         while self._table is self.matches:
-            waiting = ~(self._table.turn.acting & ~self._is_opponent[self._sides]).any(1)
+            is_our_turn = (self._table.turn.acting & ~self._is_opponent[self._sides]).any(1)
+            waiting = ~is_our_turn | (self._random_moves > 0)
             waiting[list(self._unplayed)] = False
             if not waiting.any():
                 return
@@ -137,8 +143,8 @@ class OneSide(VecEnv):
         rewards, ended = self._table.advance(moving.nonzero()[0].tolist(), self._with_opponents(actions, moving))
         self._totals += rewards
         self._rewards += self._seated(rewards, self._sides)
-        for match, info in ended.items():
-            (last_infos if self._has_stepped[match] else self._unplayed)[match] = self._finish(match, info)
+        for match, info in zip(ended, self._finish(ended), strict=True):
+            (last_infos if self._has_stepped[match] else self._unplayed)[match] = info
             self._begin(match)
 
     def _joint_actions(self) -> np.ndarray:
@@ -149,7 +155,11 @@ class OneSide(VecEnv):
 
     def _with_opponents(self, actions: np.ndarray, moving: np.ndarray) -> np.ndarray:
         turn, observations = self._table.turn, self._table.observations
-        acting = turn.acting & self._is_opponent[self._sides] & moving[:, None]
+        if (in_opening := moving & (self._random_moves > 0)).any():
+            self._random_moves -= in_opening
+            seats = turn.acting & in_opening[:, None]
+            actions = merge_actions(self.game_roster, actions, self._random.act(observations, turn.masks, seats), seats)
+        acting = turn.acting & self._is_opponent[self._sides] & (moving & ~in_opening)[:, None]
         if not acting.any():
             return actions
         for player, matches in self.opponents.lineup(acting.any(1)):
@@ -163,27 +173,37 @@ class OneSide(VecEnv):
                 actions = np.where(is_illegal, self._random.act(observations, turn.masks, acting), actions)
         return actions
 
-    def _finish(self, match: int, info: Info) -> Info:
-        """Rate the match, and return the last info of the learner's side."""
-        game, sides = self.game_roster, self._sides[[match]]
-        scores = info if "team_scores" in info else game.scores(self._totals[match], "sum")
+    def _finish(self, ended: dict[int, Info]) -> list[Info]:
+        """Rate these matches, and return their last infos as the learner's side sees them."""
+        if not ended:
+            return []
+        infos, sides = list(ended.values()), self._sides[list(ended)]
+        turn = turn_in(infos, self.game_roster)
+        acting, out = self._seated(turn.acting, sides), ~self._seated(~turn.out, sides)
+        observations = self._observations(np.array([info["terminal_observation"] for info in infos]), sides, [])
+        return [
+            {
+                "agent_rewards": self._rewards[match].copy(),
+                "agents_acting": acting[row],
+                "agents_out": out[row],
+                "terminal_observation": observations[row],
+                "TimeLimit.truncated": info.get("TimeLimit.truncated", False),
+                "agent_infos": info.get("agent_infos", {}),
+                **self._rate(match, info),
+            }
+            for row, (match, info) in enumerate(ended.items())
+        ]
+
+    def _rate(self, match: int, info: Info) -> Info:
+        """Move the ratings by the match's result, and return that with the scores behind it."""
+        scores = info if "team_scores" in info else self.game_roster.scores(self._totals[match], "sum")
         others = dict(scores["team_scores"])
-        score = others.pop(team := list(game.teams)[sides[0]])
-        result = (1 + float(np.sign(score - max(others.values())))) / 2
+        score = others.pop(team := list(self.game_roster.teams)[self._sides[match]])
+        best_other = max(others.values())
+        result = 0.5 if score == best_other else float(score > best_other)
         self.opponents.rate(match, result)
-        turn = turn_in([info], game)
-        return {
-            "agent_rewards": self._rewards[match].copy(),
-            "agents_acting": self._seated(turn.acting, sides)[0],
-            "agents_out": ~self._seated(~turn.out, sides)[0],
-            "terminal_observation": self._observations(np.asarray(info["terminal_observation"])[None], sides, [])[0],
-            "TimeLimit.truncated": info.get("TimeLimit.truncated", False),
-            "match_score": score,
-            "team_scores": scores["team_scores"],
-            "agent_scores": scores.get("agent_scores", {}),
-            "team": team,
-            "result": result,
-        }
+        by_name = {"team_scores": scores["team_scores"], "agent_scores": scores.get("agent_scores", {})}
+        return {"match_score": score, **by_name, "team": team, "result": result}
 
     def match_scores(self) -> np.ndarray:
         """What the learner's side has earned so far in each match, for an evaluation that cuts one short."""

@@ -6,7 +6,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_arena.common.roster import Roster
-from sb3_arena.envs.players import Player, as_player
+from sb3_arena.envs.players import Player
 from sb3_arena.envs.self_play.pool import Pool, elo_change
 
 #: A player, and the matches in which it plays, as flags.
@@ -48,19 +48,15 @@ class PastSelves:
         window: int,
         latest_ratio: float,
         snapshot_freq: int,
-        random_opening: float,
         initial_elo: float,
         elo_k: float,
     ) -> None:
         self.roster, self.rng, self.window, self.snapshot_freq = roster, rng, window, snapshot_freq
-        self.latest_ratio, self.random_opening = latest_ratio, random_opening
-        self.initial_elo, self.elo_k = initial_elo, elo_k
+        self.latest_ratio, self.initial_elo, self.elo_k = latest_ratio, initial_elo, elo_k
         self._pool: Pool | None = None
         self._players: dict[int, Player] = {}
-        self._random = as_player("random", roster, rng)
-        #: For each match, its opponent's number in the pool, and how many more of its moves are to be random.
-        self.numbers, self.random_moves = np.zeros((2, n_matches), np.int64)
-        self.is_rated = np.ones(n_matches, bool)
+        #: For each match, its opponent's number in the pool.
+        self.numbers = np.zeros(n_matches, np.int64)
         self._older, self._n_begun = 0, 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,15 +92,9 @@ class PastSelves:
             self._older = int(self.rng.integers(kept.start, max(kept[-1], kept.start + 1)))
         self._n_begun += 1
         self.numbers[match] = kept[-1] if self.rng.random() < self.latest_ratio else self._older
-        self.random_moves[match] = self.rng.geometric(1 - self.random_opening) - 1
-        # Wins against a handicapped snapshot would inflate the ratings without end.
-        self.is_rated[match] = not self.random_moves[match]
 
     def lineup(self, moving: np.ndarray) -> Lineup:
-        at_random = moving & (self.random_moves > 0)
-        self.random_moves -= at_random
-        lineup = [(self._random, at_random)] if at_random.any() else []
-        moving = moving & ~at_random
+        lineup: Lineup = []
         for number in sorted(set(self.numbers[moving].tolist())):
             if number not in self._players:
                 self._players[number] = self.pool.player(number, self.roster, self.rng)
@@ -112,17 +102,15 @@ class PastSelves:
         return lineup
 
     def rate(self, match: int, result: float) -> None:
-        if self.is_rated[match]:
-            snapshot = self.pool[self.numbers[match]]
-            change = elo_change(self.elo, snapshot["elo"], result, self.elo_k)
-            self.pool.state["elo"] += change
-            snapshot["elo"] -= change
+        snapshot = self.pool[self.numbers[match]]
+        change = elo_change(self.elo, snapshot["elo"], result, self.elo_k)
+        self.pool.state["elo"] += change
+        snapshot["elo"] -= change
 
     def state_dict(self) -> dict[str, Any]:
         """The matches in play. The pool itself is saved with the learner."""
-        arrays = self.numbers.copy(), self.random_moves.copy(), self.is_rated.copy()
-        return {"in_play": (*arrays, self._older, self._n_begun)}
+        return {"in_play": (self.numbers.copy(), self._older, self._n_begun)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "in_play" in state:
-            self.numbers[:], self.random_moves[:], self.is_rated[:], self._older, self._n_begun = state["in_play"]
+            self.numbers[:], self._older, self._n_begun = state["in_play"]
