@@ -26,6 +26,7 @@ BENCHMARKS = [
     "tennis_other_games.spread",
     "tennis_other_games.pendulum",
     "self_play.games",
+    "self_play.algorithms",
     "unity.overhead",
     "unity.learning",
     "commands.speed",
