@@ -1,7 +1,11 @@
-"""The commands beside rl_zoo3's and SB3's nearest equivalents."""
+"""The commands, small and at ten times the size, beside rl_zoo3's and SB3's nearest equivalents."""
 
+import io
+import shutil
 import tempfile
-from contextlib import chdir
+from collections.abc import Iterator
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,98 +14,163 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.harness import FIRST_SEED, process_seconds, seconds, table
-from sb3_arena.zoo import Config, Experiment, load_agent, load_config, train
+from benchmarks.harness import FIRST_SEED, process_seconds, seconds, seeds, table
+from sb3_arena.cli import main
+from sb3_arena.common.threads import torch_threads
+from sb3_arena.zoo import Config, Experiment, compare, load_config, train
+from sb3_arena.zoo.configs.yaml_file import read_yaml, write_yaml
 from sb3_arena.zoo.runs.agent_file import read_replay, write_agent
 
+#: The job, our seconds, what it is timed beside, and the seconds of that.
 Row = tuple[str, float, str, float]
+
+OUR_RUN, ZOO_RUN = "logs/ppo/CartPole-v1_2", "zoo/ppo/CartPole-v1_2"
+PPO_FLAGS = f"--algo ppo --env CartPole-v1 --seed {FIRST_SEED} --num-threads 1"
 
 
 def command(words: str, repeats: int = 1) -> float:
     return process_seconds(["-m", *words.split()], repeats, MPLBACKEND="agg")
 
 
-def training() -> list[Row]:
-    flags = f"--algo ppo --env CartPole-v1 -n 50000 --seed {FIRST_SEED} --num-threads 1"
-    ours, zoo = command(f"sb3_arena train {flags}"), command(f"rl_zoo3.train {flags} -f zoo")
-    rows = [("`train`, the zoo's PPO config on CartPole, 50,000 steps, whole command", ours, "rl_zoo3", zoo)]
-    # Each opens its run of 50,000 steps, learns for one rollout more, and saves.
-    ours = command("sb3_arena train --resume logs/ppo/CartPole-v1_1 -n 50400")
-    zoo = command(f"rl_zoo3.train {flags} -f zoo -n 256 -i zoo/ppo/CartPole-v1_1/CartPole-v1.zip")
-    rows.append(("`train --resume` of that run for one rollout, whole command", ours, "rl_zoo3's `-i`", zoo))
+def training() -> Iterator[Row]:
+    yield "`train --help`", command("sb3_arena train --help", 3), "rl_zoo3", command("rl_zoo3.train --help")
+    for steps in 2_560, 25_600:
+        ours, zoo = (
+            command(f"{program} {PPO_FLAGS} -n {steps}") for program in ("sb3_arena train", "rl_zoo3.train -f zoo")
+        )
+        yield f"`train` with rl_zoo3's PPO config, {steps:,} steps", ours, "rl_zoo3", zoo
+    ours = command(f"sb3_arena train --resume {OUR_RUN} -n {25_600 + 256}")
+    zoo = command(f"rl_zoo3.train {PPO_FLAGS} -f zoo -n 256 -i {ZOO_RUN}/CartPole-v1.zip")
+    yield "`train --resume` of that run, for one rollout", ours, "rl_zoo3's `-i`", zoo
 
+
+def several_seeds() -> Iterator[Row]:
+    for steps in 5_000, 50_000:
+        words = f"sb3_arena train --algo reinforce --env CartPole-v1 -n {steps} --seed {' '.join(map(str, seeds(4)))}"
+        job = f"`train` with 4 seeds on both cores, REINFORCE, {steps:,} steps each"
+        yield job, command(words), "the same with `--n-jobs 1`, one after another", command(f"{words} --n-jobs 1")
+
+
+def enjoying() -> Iterator[Row]:
+    for steps in 1_000, 10_000:
+        ours = command(f"sb3_arena enjoy {OUR_RUN} --no-render -n {steps}")
+        zoo = command(f"rl_zoo3.enjoy {PPO_FLAGS} -f zoo --exp-id 2 --no-render -n {steps}")
+        yield f"`enjoy --no-render`, {steps:,} steps", ours, "rl_zoo3", zoo
+
+
+def plotting() -> Iterator[Row]:
+    for n_episodes in 100_000, 1_000_000:
+        folder = f"plot{n_episodes}"
+        run = Path(shutil.copytree(OUR_RUN, f"{folder}/ppo/CartPole-v1_1"))
+        lengths = np.random.default_rng(0).integers(10, 500, n_episodes)
+        columns = np.column_stack([lengths, lengths, lengths.cumsum() / 1e5, lengths.cumsum()])
+        header = '#{"t_start": 0}\nr,l,t,timesteps'
+        np.savetxt(run / "0.monitor.csv", columns, "%.1f,%d,%.6f,%d", header=header, comments="")
+        ours = command(f"sb3_arena plot {folder} -y reward -o curves.png")
+        zoo = command(f"rl_zoo3.plots.plot_train -a ppo -e CartPole-v1 -f {folder}")
+        yield f"`plot`, {n_episodes:,} episodes", ours, "rl_zoo3's `plot_train`", zoo
+
+
+def bookkeeping() -> Iterator[Row]:
     def bare(config: Config) -> None:
         with Experiment(config, FIRST_SEED) as experiment:
             experiment.learn()
 
     for steps in 50_000, 500_000:
         config = load_config("cem", "CartPole-v1", hyperparams={"n_timesteps": steps})
-        bare(config.overlay({"n_timesteps": 5000}))
-        ours = seconds(lambda: train(config, seed=FIRST_SEED, verbose=0))  # noqa: B023
-        job = f"`train()`, CEM on CartPole, {steps:,} steps, with its log, evaluations and files"
-        rows.append((job, ours, "the same `learn()` with none of them", seconds(lambda: bare(config))))  # noqa: B023
-    return rows
+        ours = seconds(partial(train, config, seed=FIRST_SEED, verbose=0))
+        job = f"`train()` with its log, evaluations and files, CEM, {steps:,} steps"
+        yield job, ours, "our `learn()`, with none of them", seconds(partial(bare, config))
 
 
-def evaluating() -> list[Row]:
-    run, rows = "logs/ppo/CartPole-v1_1", []
+def comparing() -> Iterator[Row]:
+    def by_hand(folder: str) -> None:
+        env = make_vec_env("CartPole-v1", 20)
+        for path in Path(folder).glob("*/*/CartPole-v1.zip"):
+            evaluate_policy(PPO.load(path), env, 20)
 
-    def ours(n_episodes: int) -> None:
-        with load_agent(run) as agent:
-            agent.evaluate(n_episodes)
-
-    def theirs(n_episodes: int, n_envs: int) -> None:
-        evaluate_policy(PPO.load(f"{run}/CartPole-v1.zip"), make_vec_env("CartPole-v1", n_envs), n_episodes)
-
-    for n_episodes, n_envs in (100, 1), (100, 100), (1000, 100):
-        times = seconds(lambda: ours(n_episodes)), seconds(lambda: theirs(n_episodes, n_envs), 1)  # noqa: B023
-        job = f"Load that PPO and evaluate it on {n_episodes:,} episodes"
-        rows.append((job, times[0], f"`evaluate_policy`, {n_envs} env{'s' * (n_envs > 1)}", times[1]))
-    return rows
+    for n_runs in 2, 20:
+        for seed in seeds(n_runs):
+            path = Path(shutil.copytree(OUR_RUN, f"compare{n_runs}/ppo/CartPole-v1_{seed}"), "CartPole-v1/args.yml")
+            write_yaml(path, {**read_yaml(path), "seed": seed})
+        ours, theirs = (
+            seconds(partial(job, f"compare{n_runs}"), 1) for job in (partial(compare, n_episodes=20), by_hand)
+        )
+        yield f"`compare()`, {n_runs} PPO runs of 20 episodes", ours, "a loop of `evaluate_policy` on 20 envs", theirs
 
 
-def checkpoints() -> list[Row]:
+class _Actor(th.nn.Module):
+    """What SB3's guide to exporting has a user write."""
+
+    def __init__(self, policy: th.nn.Module) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, observation: th.Tensor) -> th.Tensor:
+        return self.policy(observation, deterministic=True)[0]
+
+
+def exporting() -> Iterator[Row]:
+    def by_hand(run: Path) -> None:
+        th.onnx.export(_Actor(PPO.load(run / "CartPole-v1.zip").policy).eval(), (th.zeros(1, 4),), "by_hand.onnx")
+
+    for width in 64, 640:
+        config = Config(
+            "ppo", "CartPole-v1", {"n_timesteps": 64, "n_steps": 64, "policy_kwargs": {"net_arch": [width] * 2}}
+        )
+        run = train(config, seed=FIRST_SEED, log_folder="export", eval_freq=-1, verbose=0).folder
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            if width == 64:  # The first export imports the exporter.
+                by_hand(run)
+                assert main(["export", str(run)]) == 0
+            ours, theirs = seconds(partial(main, ["export", str(run)]), 1), seconds(partial(by_hand, run), 1)
+        yield (
+            f"`export` to ONNX with its check, PPO with two layers of {width}",
+            ours,
+            "`torch.onnx.export`, unchecked",
+            theirs,
+        )
+
+
+def checkpoints() -> Iterator[Row]:
     """SB3 neither writes atomically nor waits for the disk."""
-    with Experiment(Config("sac", "Pendulum-v1", {"n_timesteps": 20_000, "learning_starts": 20_000})) as experiment:
+    with Experiment(Config("sac", "Pendulum-v1", {"n_timesteps": 5_000, "learning_starts": 5_000})) as experiment:
         model, path = experiment.learn(), Path("checkpoint.zip")
         saving = seconds(lambda: write_agent(path, model, {}, with_replay=True))
         their_saving = seconds(lambda: (model.save("sac"), model.save_replay_buffer("buffer")))
         loading = seconds(lambda: read_replay(path, experiment.load(path, for_training=True)))
         their_loading = seconds(lambda: SAC.load("sac", experiment.env).load_replay_buffer("buffer"))
-    return [
-        ("Checkpoint SAC with 20,000 transitions", saving, "`save` + `save_replay_buffer`", their_saving),
-        ("Restore that checkpoint", loading, "`load` + `load_replay_buffer`", their_loading),
+    yield "Checkpoint SAC on Pendulum with 5,000 transitions", saving, "`save` and `save_replay_buffer`", their_saving
+    yield "Restore that checkpoint", loading, "`load` and `load_replay_buffer`", their_loading
+
+
+def as_table(rows: list[Row]) -> str:
+    def verdict(ratio: float) -> str:
+        return f"{ratio:.2f}x" + ", ours is slower" * (round(ratio, 2) < 1)
+
+    cells = [
+        (job, f"{ours:.2f} s", peer, f"{theirs:.2f} s", verdict(theirs / ours)) for job, ours, peer, theirs in rows
     ]
-
-
-def plotting() -> list[Row]:
-    rows = []
-    for n_episodes in 100_000, 1_000_000:
-        folder = f"plot{n_episodes}"
-        run = train(Config("cem", "CartPole-v1", {"n_timesteps": 2000}), log_folder=folder, verbose=0).folder
-        lengths = np.random.default_rng(0).integers(10, 500, n_episodes)
-        columns = np.column_stack([lengths, lengths, lengths.cumsum() / 1e5, lengths.cumsum()])
-        header = '#{"t_start": 0}\nr,l,t,timesteps'
-        np.savetxt(run / "0.monitor.csv", columns, "%.1f,%d,%.6f,%d", header=header, comments="")
-        ours = command(f"sb3_arena plot {folder} -o curves.png")
-        zoo = command(f"rl_zoo3.plots.plot_train -a cem -e CartPole-v1 -f {folder}")
-        rows.append((f"`plot`, {n_episodes:,} episodes, whole command", ours, "rl_zoo3's `plot_train`", zoo))
-    return rows
+    return table(["Job", "Ours", "Beside", "Its time", "Its time / ours"], cells)
 
 
 def speed() -> str:
-    threads = th.get_num_threads()
-    th.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        helping = command("sb3_arena train --help", 5)
-        rows = [("`train --help`", helping, "rl_zoo3", command("rl_zoo3.train --help"))]
-        rows += [*training(), *evaluating(), *checkpoints(), *plotting()]
-    th.set_num_threads(threads)
-    cells = [
-        (job, f"{ours:.3f} s", peer, f"{theirs:.3f} s", f"{theirs / ours:.2f}x") for job, ours, peer, theirs in rows
-    ]
-    return (
-        "## Commands\n\nOne torch thread. Whole commands, imports included, and `evaluate_policy` are timed once; the "
-        "rest are medians of 3 or 5.\n\n"
-        f"{table(['Job', 'Ours', 'Beside', 'Its time', 'Its time / ours'], cells)}"
-    )
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), torch_threads(1):
+        for algo in "cem", "reinforce":  # So that no row pays for compiling, which happens once for each install.
+            train(load_config(algo, "CartPole-v1", hyperparams={"n_timesteps": 2_000}), log_folder="warm", verbose=0)
+        whole = [*training(), *several_seeds(), *enjoying(), *plotting()]
+        inside = [*bookkeeping(), *comparing(), *exporting(), *checkpoints()]
+    return f"""## Commands
+
+The env is CartPole unless a row names another. Our commands run on our compiled simulator of it, and rl_zoo3 and SB3 on
+Gymnasium's, so those rows owe part of their ratio to the simulator. PPO has one torch thread. These are whole commands, from the
+start of Python to its exit, timed once. Each `train` evaluates as it does by default: ours up to 20 times, and rl_zoo3 every
+25,000 steps. `plot` also writes its picture to a file, which `plot_train` does not.
+
+{as_table(whole)}
+
+These are calls in a running process with one torch thread, so they leave out imports. `compare()` and `export` are timed once,
+and the others are medians of 3.
+
+{as_table(inside)}
+"""

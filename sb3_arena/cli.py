@@ -43,7 +43,7 @@ def _launch_zoo(args: argparse.Namespace) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="sb3-arena", description="Train, score and watch reinforcement learning agents.")
+    parser = _Parser(prog="sb3-arena", description="Train, compare and watch reinforcement learning agents.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
 
@@ -54,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     # Flags that train is not given stay unset, so that a resumed run keeps its own.
-    train.add_flags(command("train", "train from a config", train.run, argument_default=argparse.SUPPRESS))
+    train.add_flags(command("train", "train an agent, on one seed or several, or resume runs", train.run, argument_default=argparse.SUPPRESS))
     play.add_evaluate_flags(command("evaluate", "score a trained agent on fresh episodes", play.evaluate))
     play.add_enjoy_flags(command("enjoy", "watch an agent, or record it", play.enjoy))
     compare.add_flags(command("compare", "evaluate runs, and make a table of their results over seeds", compare.run))
@@ -65,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_flags(command("export", "write an agent as ONNX or as a plain state dict", export.run))
     launcher = command("zoo", "run one of rl_zoo3's own scripts with our algorithms in it", _launch_zoo)
     launcher.add_argument("script", help="train, enjoy, plot_train, all_plots or plot_from_file")
-    launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="for that script")
+    launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="that script's own flags")
     return parser
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from sb3_arena.tuning.options import DIRECTIONS, PRUNERS, SAMPLERS
 from sb3_arena.zoo.commands.flags import read_config_flags
+from sb3_arena.zoo.commands.startup import preload
 
 
 def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int]) -> None:
@@ -45,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int
 def run(args: argparse.Namespace) -> int:
     settings = {key: value for key, value in vars(args).items() if key not in ("command", "run_command", "traceback")}
     settings.update(read_config_flags(args))
+    preload("sb3_arena.tuning.study")
     from sb3_arena.tuning.study import open_study
 
     algo, env_id, trial_id = (settings.pop(key, None) for key in ("algo", "env", "trial_id"))

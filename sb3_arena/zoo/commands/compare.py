@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from sb3_arena import zoo
 from sb3_arena.zoo.commands.flags import COUNT, NAMES, SWITCH, add_runs_flags, chosen_runs
+from sb3_arena.zoo.commands.startup import preload
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -32,6 +33,7 @@ def run(args: Namespace) -> None:
     for path in args.output:
         check_table_file(path)
     import_packages(args.gym_packages)
+    preload("sb3_arena.zoo.runs.agent")
     options = {key: getattr(args, key) for key in ("target", "load_best", "deterministic", "seed", "n_jobs")}
     comparison = zoo.compare(**chosen_runs(args), n_episodes=args.episodes, metrics=args.metric, **options)
     print(comparison)

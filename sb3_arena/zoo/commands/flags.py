@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sb3_arena import zoo
 from sb3_arena.common.checks import check_sizes
+from sb3_arena.zoo.commands.startup import preload
 from sb3_arena.zoo.configs.algorithms import ALGORITHMS, check_algorithm
 
 if TYPE_CHECKING:
@@ -34,9 +35,9 @@ def add_config_flags(parser: ArgumentParser) -> None:
     add("--algo", type=str.lower, help=", ".join(ALGORITHMS))
     add("--env", help="a Gymnasium id, module:Id-v0, envpool:ID, unity:PATH or pettingzoo:MODULE")
     add("-conf", "--conf-file", metavar="FILE", help="a YAML config (default: the algorithm's own)")
-    add("-params", "--hyperparams", help="values to lay over the config", **PAIRS)
-    add("-n", "--n-timesteps", type=whole_number, metavar="N", help="the budget (default: the config's)")
-    add("--env-kwargs", help="laid over the config's env_kwargs", **PAIRS)
+    add("-params", "--hyperparams", help="settings that replace the config's, as in gamma:0.9", **PAIRS)
+    add("-n", "--n-timesteps", type=whole_number, metavar="N", help="steps to train (default: the config's)")
+    add("--env-kwargs", help="arguments for the env, added to the config's env_kwargs", **PAIRS)
     add("--gym-packages", nargs="+", action="extend", metavar="MODULE", help="modules that register envs")
 
 
@@ -65,6 +66,7 @@ def config_from(args: Namespace) -> "Config":
     if n_timesteps not in (None, -1):
         changes["n_timesteps"] = n_timesteps
     import_packages(getattr(args, "gym_packages", None) or [])
+    preload("sb3_arena.zoo.runs.training")
     return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
 
 
@@ -93,10 +95,10 @@ def add_agent_flags(parser: ArgumentParser) -> None:
     )
     add("--env", help="the latest run on this env; with RUN, play on this env instead of the run's own")
     add("-f", "--folder", default="logs", help="where to look (default: logs)")
-    add("--exp-id", default=0, help="the run's number", **COUNT)
+    add("--exp-id", default=0, help="the number that ends the run's folder name", **COUNT)
     add("--pretrained", help="look among the agents that come with the package", **SWITCH)
     add("--gym-packages", metavar="MODULE", help="modules that register envs", **NAMES)
-    add("--env-kwargs", help="laid over the run's", **PAIRS)
+    add("--env-kwargs", help="arguments for the env, added to the run's", **PAIRS)
     add = group.add_mutually_exclusive_group().add_argument
     add("--load-best", help="the model with the best evaluation", **SWITCH)
     add("--load-checkpoint", help="the model that --save-freq kept at this step", **COUNT)
@@ -123,14 +125,14 @@ def open_agent(args: Namespace, **options: Any) -> tuple[Path, "Agent"]:
     ):
         if picks != (False, None, False):
             raise ValueError(f"{args.run} is a model already. Name its folder, or leave out the --load flag.")
-        path = Path(args.run)
+        run = None
     elif args.run:
-        path = RunFolder.open(args.run).pick_model(*picks)
+        run = RunFolder.open(args.run)
     else:
-        path = find_run(PRETRAINED if args.pretrained else args.folder, args.algo, args.env, args.exp_id).pick_model(
-            *picks
-        )
+        run = find_run(PRETRAINED if args.pretrained else args.folder, args.algo, args.env, args.exp_id)
     import_packages(args.gym_packages)
+    preload("sb3_arena.zoo.runs.agent")
+    path = run.pick_model(*picks) if run else Path(args.run)
     print(f"Model: {path}", file=sys.stderr)
     options.update({key: getattr(args, key) for key in ("conf_file", "vec_normalize", "allow_pickle")})
     return path, zoo.load_agent(path, args.env, parse_pairs(args.env_kwargs), algo=args.algo, **options)

@@ -7,6 +7,7 @@ from typing import Any
 
 from sb3_arena.common.checks import check_count
 from sb3_arena.zoo.commands.flags import COUNT, SWITCH, add_agent_flags, open_agent
+from sb3_arena.zoo.commands.startup import preload
 from sb3_arena.zoo.runs.options import MAX_EPISODES
 
 
@@ -77,6 +78,7 @@ def add_enjoy_flags(parser: ArgumentParser) -> None:
 
 
 def enjoy(args: Namespace) -> None:
+    preload("sb3_arena.zoo.results.enjoy")
     from sb3_arena.zoo.results.enjoy import enjoy, way_of_watching
 
     if args.output:

@@ -30,7 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
         add(f"--{axis}lim", nargs=2, type=float, metavar=("LOW", "HIGH"), help=f"the range of {axis} (default: all)")
     add("--log-x", help="a logarithmic x axis, for runs of very different lengths", **SWITCH)
     add("--size", "--figsize", nargs=2, type=float, metavar=("WIDTH", "HEIGHT"), help="in inches (default: 8 by 4.5)")
-    add("--font-size", "--fontsize", type=float, default=13, metavar="POINTS", help="default: 13")
+    add("--font-size", "--fontsize", type=float, metavar="POINTS", help="default: 13, or less in small panels")
     add("--dpi", default=200, help="pixels an inch in a .png or .jpg (default: 200)", **COUNT)
 
 

@@ -53,7 +53,7 @@ def read_curves(run: Records, x_axis: str, metric: str, window: int | None) -> d
         name = "teams"
     columns = family_in(table, name) if name in FAMILIES else [column_of(name)]
     if not columns or columns[0] not in table:
-        raise _not_recorded(metric, table, is_evaluation)
+        raise _not_recorded(name, table, is_evaluation)
 
     x, curves = run.axis(table, x_axis), {}
     for column in columns:
@@ -76,12 +76,14 @@ def _quantity(column: str, is_evaluation: bool, has_rivals: bool) -> Quantity:
     return Quantity(f"{source} episode length" if column == "length" else f"{name} ({source.lower()})")
 
 
-def _not_recorded(metric: str, table: Table, is_evaluation: bool) -> ValueError:
+def _not_recorded(name: str, table: Table, is_evaluation: bool) -> ValueError:
     names = ["reward", "length", *(family for family in FAMILIES if family_in(table, family))]
-    names += [name.removeprefix(INFO) for name in table if name.startswith(INFO)]
-    names = [_EVAL, *(f"{_EVAL}/{name}" if is_evaluation else name for name in names)]
-    remedy = f"Recorded are {', '.join(names[:30])}. A config's monitor_kwargs: {{info_keywords: [KEY]}} records more."
-    return unknown_name("metric", metric, names, remedy)
+    names += [column.removeprefix(INFO) for column in table if column.startswith(INFO)]
+    remedy = (
+        f"The {'evaluations' if is_evaluation else 'training episodes'} have {', '.join(names[:30])}. "
+        "To record an entry of info, train with monitor_kwargs: {info_keywords: [KEY]} in the config."
+    )
+    return unknown_name("metric", name, names if is_evaluation else [_EVAL, *names], remedy)
 
 
 def smooth(x: np.ndarray, y: np.ndarray, window: int) -> Curve:

@@ -60,7 +60,7 @@ def plot(
     ylim: Sequence[float] | None = None,
     log_x: bool = False,
     size: Sequence[float] | None = None,
-    font_size: float = 13,
+    font_size: float | None = None,
     dpi: int = 200,
     show: bool = False,
 ) -> "Figure":
@@ -86,7 +86,7 @@ def plot(
     :param ylim: the lowest and highest y. None shows all.
     :param log_x: make the x axis logarithmic.
     :param size: the width and height in inches. None is 8 by 4.5 for one panel, and larger for more.
-    :param font_size: in points.
+    :param font_size: in points. None is 13, or less where the panels are small.
     :param dpi: the pixels an inch in a ``.png`` or ``.jpg``.
     :param show: open a window, and wait until it is closed. With no screen, write ``curves.png`` instead.
     """
@@ -114,6 +114,7 @@ def plot(
     width, height = size or (max(5.5 * n_columns, 8), 0.9 + 3.6 * n_rows)
     if width * height * dpi**2 > MAX_PIXELS:
         raise ValueError(f"The figure would have over {MAX_PIXELS:,} pixels. Lower --size or --dpi.")
+    font_size = font_size or max(min(13, 2.6 * width / n_columns, 3.6 * height / n_rows), 6)
 
     # Type 42 is TrueType, which journals ask for.
     with matplotlib.rc_context({**STYLE, "font.size": font_size, "pdf.fonttype": 42}):
@@ -146,7 +147,7 @@ def _check_looks(
     ylim: Sequence[float] | None,
     log_x: bool,
     size: Sequence[float] | None,
-    font_size: float,
+    font_size: float | None,
     dpi: int,
 ) -> None:
     if output and Path(output).suffix.lower() not in FORMATS:
@@ -160,7 +161,7 @@ def _check_looks(
             check_number(f"The high end of {name}", limits[1], above=limits[0])
     for inches in size or ():
         check_number("Each side of --size, in inches,", inches, least=1, most=100)
-    check_number("--font-size", font_size, least=1, most=200)
+    check_number("--font-size", 1 if font_size is None else font_size, least=1, most=200)
     check_count("--dpi", dpi, least=10, most=2400)
 
 
@@ -236,7 +237,7 @@ def _add_legend(figure: Any, names: list[str], styles: list[dict[str, Any]], has
     n_letters = max(int(figure.get_figwidth() * 72 / (0.56 * font_size)) - 8, 10)
     names = [textwrap.fill(name, n_letters) for name in names]
     title = textwrap.fill("Mean over seeds, with its 95% bootstrap interval", n_letters) if has_bands else None
-    options = {"loc": "outside lower center", "frameon": False, "fontsize": "small", "title_fontsize": "x-small"}
+    options = {"loc": "outside lower center", "frameon": False, "fontsize": "small", "title_fontsize": "small"}
     handles = [Line2D([], [], **style) for style in styles]
     n_columns = min(len(names), n_letters // 10)
     while True:

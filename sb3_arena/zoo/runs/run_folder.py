@@ -235,6 +235,8 @@ def select_runs(folders: Folders, algos: Names = (), env_ids: Names = ()) -> lis
     """``runs_under`` each folder, narrowed to some algorithms and envs. A name that matches none is an error."""
     found: dict[Path, RunFolder] = {}
     for folder in as_list(folders):
+        if Path(folder).is_file():
+            raise ValueError(f"{folder} is a file. Name a run's folder, or a folder of runs.")
         if not (runs := runs_under(folder)):
             raise ValueError(f"There are no runs in {folder}. Make one with `sb3-arena train`, or name another folder.")
         found.update((run.path.resolve(), run) for run in runs)
