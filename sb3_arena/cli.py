@@ -1,6 +1,7 @@
 """The ``sb3-arena`` command. Torch and SB3 are imported only once a command runs, so that ``--help`` is quick."""
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -54,7 +55,14 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     # Flags that train is not given stay unset, so that a resumed run keeps its own.
-    train.add_flags(command("train", "train an agent, on one seed or several, or resume runs", train.run, argument_default=argparse.SUPPRESS))
+    train.add_flags(
+        command(
+            "train",
+            "train agents, or resume runs",
+            train.run,
+            argument_default=argparse.SUPPRESS,
+        )
+    )
     play.add_evaluate_flags(command("evaluate", "score a trained agent on fresh episodes", play.evaluate))
     play.add_enjoy_flags(command("enjoy", "watch an agent, or record it", play.enjoy))
     compare.add_flags(command("compare", "evaluate runs, and make a table of their results over seeds", compare.run))
@@ -79,6 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe or a file cannot take every letter of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # A user's own envs and wrappers, as under `python -m`.
     try:

@@ -133,20 +133,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(cli, algo, room):
     assert resume(run, 200).model.num_timesteps == 200
 
 
-def test_ctrl_c_that_also_ends_the_env_workers_leaves_a_checkpoint():
-    words = [
-        "train",
-        "--algo",
-        "cem",
-        "--env",
-        "CartPole-v1",
-        "-n",
-        "1e9",
-        "--vec-env",
-        "subproc",
-        "-params",
-        "n_envs:1",
-    ]
+def test_ctrl_c_spares_the_env_workers_whose_statistics_the_checkpoint_needs():
+    command = "train --algo cem --env CartPole-v1 -n 1e9 --vec-env subproc"
+    words = [*command.split(), "-params", "n_envs:1", "env_wrapper:NormalizeObservation"]
     code = "import sys, sb3_arena.cli; sys.exit(sb3_arena.cli.main())"
     process = python(code, *words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True)
     try:

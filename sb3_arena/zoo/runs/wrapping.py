@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import wrappers as gym_wrappers
 from stable_baselines3.common import atari_wrappers
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize, VecVideoRecorder
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, VecVideoRecorder
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_finite
@@ -21,6 +21,7 @@ from sb3_arena.envs.make import make_vec_env
 from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.zoo.configs.config import Config
 from sb3_arena.zoo.configs.env_ids import is_unity
+from sb3_arena.zoo.runs.env_processes import EnvProcesses
 
 _NEED_PICTURES = (
     gym_wrappers.AddRenderObservation,
@@ -48,7 +49,7 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
             seed,
             env_kwargs,
             wrapper_class=partial(_wrapped, wrappers=config.env_wrappers) if config.env_wrappers else None,
-            vec_env_cls=SubprocVecEnv if in_processes else None,
+            vec_env_cls=EnvProcesses if in_processes else None,
             monitor_kwargs=config.monitor_kwargs,
         )
         if config.env_wrappers and atari_wrappers.cv2 is None and env.env_is_wrapped(atari_wrappers.WarpFrame)[0]:
