@@ -37,7 +37,11 @@ def register() -> None:
 
 
 def launch(script: str, arguments: Sequence[str]) -> None:
-    """Run one of the zoo's scripts with our algorithms in it."""
+    """Run one of the zoo's scripts with our algorithms in it.
+
+    :param script: "train", "enjoy", "plot_train", "all_plots" or "plot_from_file".
+    :param arguments: the words of its command line.
+    """
     check_choice("rl_zoo3 script", script, SCRIPTS)
     register()
     run = getattr(importlib.import_module(f"rl_zoo3.{SCRIPTS[script]}"), script)
@@ -79,9 +83,12 @@ def _read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]
     if manager.storage and manager.study_name and manager.trial_id is not None:
         config = config.overlay(manager.load_trial(manager.storage, manager.study_name, manager.trial_id))
     config = manager.arena_config = config.overlay(changes)
+    if config.self_play is not None or config.shared_policy:
+        raise ValueError("rl_zoo3 cannot train with self_play or shared_policy. Use `sb3-arena train` for this config.")
     print(f"Hyperparameters from {config.source}: {config.values}")
     manager.eval_env_kwargs = {**config.env_kwargs, **manager.eval_env_kwargs}
     values = {"policy": "MlpPolicy", **config.values}
+    values = {key: value for key, value in values.items() if key not in ("self_play", "shared_policy")}
     # The zoo would turn clip_range into a schedule and noise_type into an object, which ours do not take.
     return {key: value for key, value in values.items() if key == "gamma" or key not in config.arguments}, values
 

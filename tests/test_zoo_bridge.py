@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sb3_arena.zoo import load_agent
+from sb3_arena.zoo import compare, load_agent
 from sb3_arena.zoo.results.records import read_episodes
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("rl_zoo3") is None, reason="needs rl_zoo3")
@@ -26,7 +26,7 @@ SMALL_PPO = "--algo ppo --env CartPole-v1 -params n_envs:2 n_steps:100 batch_siz
 COMMANDS = {
     "ours": f"train --algo reinforce {CARTPOLE} {SHORT} -f ours -params normalize:true",
     "ours again": f"train --algo reinforce {CARTPOLE} {SHORT} -f ours -params normalize:true --seed 1",
-    "cem": f"zoo train --algo cem {CARTPOLE} {SHORT} -params pop_size:4",
+    "cem": f"zoo train --algo cem {CARTPOLE} {SHORT} -params pop_size:4 shared_policy:False",
     "cem continued": f"zoo train --algo cem {CARTPOLE} {SHORT} -i {CEM_MODEL} -params pop_size:6",
     "reinforce": f"zoo train --algo reinforce {CARTPOLE} {SHORT} -params {REINFORCE}",
     "maddpg": f"zoo train {TENNIS} {SHORT} -params noise_type:'ornstein-uhlenbeck' noise_std:0.3 learning_starts:380",
@@ -87,6 +87,10 @@ def test_the_zoo_and_we_work_on_each_others_runs(zoo):
         assert round(ppo.evaluation_env(1).obs_rms.count) == 202
     with pytest.raises(ValueError, match="sb3-arena zoo"):
         load_agent(folder / "logs/reinforce/CartPole-v1_1")
+
+    first, continued = compare(folder / "logs/cem", n_episodes=2, target=0).rows
+    assert (first.setting, first.steps, first.reached) == ("pop_size=4", 400, 1)
+    assert continued.setting == f"pop_size=6 trained_agent={CEM_MODEL}"
 
     for name in "cem", "reinforce", "maddpg", "ours":
         assert "Mean reward" in output[f"enjoy {name}"]
