@@ -34,25 +34,25 @@ def command(words: str, repeats: int = 1) -> float:
 
 def training() -> Iterator[Row]:
     yield "`train --help`", command("sb3_arena train --help", 3), "rl_zoo3", command("rl_zoo3.train --help")
-    for steps in 2_560, 25_600:
+    for steps in 2_048, 20_480:
         ours, zoo = (
             command(f"{program} {PPO_FLAGS} -n {steps}") for program in ("sb3_arena train", "rl_zoo3.train -f zoo")
         )
         yield f"`train` with rl_zoo3's PPO config, {steps:,} steps", ours, "rl_zoo3", zoo
-    ours = command(f"sb3_arena train --resume {OUR_RUN} -n {25_600 + 256}")
+    ours = command(f"sb3_arena train --resume {OUR_RUN} -n {20_480 + 256}")
     zoo = command(f"rl_zoo3.train {PPO_FLAGS} -f zoo -n 256 -i {ZOO_RUN}/CartPole-v1.zip")
     yield "`train --resume` of that run, for one rollout", ours, "rl_zoo3's `-i`", zoo
 
 
 def several_seeds() -> Iterator[Row]:
-    for steps in 5_000, 50_000:
+    for steps in 7_000, 70_000:
         words = f"sb3_arena train --algo reinforce --env CartPole-v1 -n {steps} --seed {' '.join(map(str, seeds(4)))}"
         job = f"`train` with 4 seeds on both cores, REINFORCE, {steps:,} steps each"
         yield job, command(words), "the same with `--n-jobs 1`, one after another", command(f"{words} --n-jobs 1")
 
 
 def enjoying() -> Iterator[Row]:
-    for steps in 1_000, 10_000:
+    for steps in 500, 5_000:
         ours = command(f"sb3_arena enjoy {OUR_RUN} --no-render -n {steps}")
         zoo = command(f"rl_zoo3.enjoy {PPO_FLAGS} -f zoo --exp-id 2 --no-render -n {steps}")
         yield f"`enjoy --no-render`, {steps:,} steps", ours, "rl_zoo3", zoo
@@ -89,6 +89,7 @@ def comparing() -> Iterator[Row]:
         for path in Path(folder).glob("*/*/CartPole-v1.zip"):
             evaluate_policy(PPO.load(path), env, 20)
 
+    compare(OUR_RUN, n_episodes=1)  # The first PPO of a process imports more of torch.
     for n_runs in 2, 20:
         for seed in seeds(n_runs):
             path = Path(shutil.copytree(OUR_RUN, f"compare{n_runs}/ppo/CartPole-v1_{seed}"), "CartPole-v1/args.yml")
@@ -100,14 +101,14 @@ def comparing() -> Iterator[Row]:
 
 
 class _Actor(th.nn.Module):
-    """What SB3's guide to exporting has a user write."""
+    """What a user writes, since SB3's policy itself cannot be exported."""
 
     def __init__(self, policy: th.nn.Module) -> None:
         super().__init__()
         self.policy = policy
 
     def forward(self, observation: th.Tensor) -> th.Tensor:
-        return self.policy(observation, deterministic=True)[0]
+        return self.policy.action_net(self.policy.mlp_extractor.forward_actor(observation)).argmax(1)
 
 
 def exporting() -> Iterator[Row]:
@@ -164,8 +165,8 @@ def speed() -> str:
 
 The env is CartPole unless a row names another. Our commands run on our compiled simulator of it, and rl_zoo3 and SB3 on
 Gymnasium's, so those rows owe part of their ratio to the simulator. PPO has one torch thread. These are whole commands, from the
-start of Python to its exit, timed once. Each `train` evaluates as it does by default: ours up to 20 times, and rl_zoo3 every
-25,000 steps. `plot` also writes its picture to a file, which `plot_train` does not.
+start of Python to its exit, timed once. Each `train` evaluates as it does by default: ours up to 20 times, and rl_zoo3 not
+before step 25,000. `plot` also writes its picture to a file, which `plot_train` does not.
 
 {as_table(whole)}
 
