@@ -12,7 +12,10 @@ from .runs.agent import load_agent as load_agent
 from .runs.agent_base import Agent as Agent
 from .runs.evaluation import Evaluation as Evaluation
 from .runs.experiment import Experiment as Experiment
+from .runs.options import Options as Options
+from .runs.several import Summary as Summary
 from .runs.several import resume_runs as resume_runs
 from .runs.several import train_seeds as train_seeds
+from .runs.training import Result as Result
 from .runs.training import resume as resume
 from .runs.training import train as train

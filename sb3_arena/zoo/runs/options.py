@@ -19,12 +19,12 @@ class Options:
     :param trained_agent: a model file or a run to start from.
     :param gym_packages: modules to import, which register envs.
     :param vec_env: "dummy" steps the parallel envs in this process, and "subproc" each in one of its own.
-    :param device: for torch.
-    :param num_threads: for torch, and the cores for CEM's workers. -1 is all.
-    :param eval_freq: None is 20 evaluations in a run, or fewer if they are dear.
-    :param eval_episodes: None is as many as the noise needs.
-    :param n_eval_envs: parallel envs for evaluation. None is as many as pay off.
-    :param eval_env_kwargs: laid over the config's ``env_kwargs`` for evaluation.
+    :param device: torch's device: "auto", "cpu" or "cuda".
+    :param num_threads: torch's threads, and the most workers that CEM gets. -1 is one for each core.
+    :param eval_freq: the timesteps between evaluations. None is 20 in a run, or fewer if they are costly.
+    :param eval_episodes: the episodes in each evaluation. None is as many as the noise needs.
+    :param n_eval_envs: parallel envs for evaluation. None is as many as make it quicker.
+    :param eval_env_kwargs: arguments of the env that differ in evaluation.
     :param target_score: stop at the first evaluation whose mean reaches it.
     :param until_solved: stop once the last 100 training episodes average this. True is the env's own threshold.
     :param save_freq: how often to keep a numbered model.

@@ -103,7 +103,7 @@ def resume_runs(
     """`resume` several runs, side by side as in `train_seeds`.
 
     :param folders: runs, or folders of runs. Of the latter it takes the unfinished ones or, with `n_timesteps`, all.
-    :param n_timesteps: a new total for each, in place of its own budget.
+    :param n_timesteps: a new total for each. None keeps its own budget.
     :param n_jobs: how many train at once. None or -1 is enough to fill the cores.
     :param flags: as for `resume`.
     """

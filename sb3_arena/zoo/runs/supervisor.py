@@ -64,9 +64,8 @@ class Supervisor(BaseCallback):
         self.history = self._read_history()
         self._monitor = experiment.monitor
         seconds = np.nanmax([0, *(row.get("seconds", 0) for row in self.history.values())])
-        self._monitor.t_start = min(
-            self._monitor.t_start, time.time() - float(seconds)
-        )  # A resumed run's clock goes on.
+        # A resumed run's clock goes on.
+        self._monitor.t_start = min(self._monitor.t_start, time.time() - float(seconds))
         self.best_mean_reward = self.last_mean_reward = -math.inf
         self._best_margin = math.inf
         with suppress(FileNotFoundError, ValueError):  # A damaged best model is as good as none.

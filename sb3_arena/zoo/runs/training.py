@@ -76,7 +76,7 @@ def train(config: Config, **flags: Any) -> Result:
     Ctrl-C leaves a checkpoint and then raises ``KeyboardInterrupt``. SIGTERM and SIGHUP do so with ``SystemExit``.
 
     :param config: what to train.
-    :param flags: those of the command, such as ``seed=0`` or ``log_folder="logs"``: see ``Options``.
+    :param flags: those of the command, such as ``seed=0`` or ``log_folder="logs"``. `Options` lists them.
     """
     config, options = settle(config, flags)
     with _experiment(config, options) as experiment, empty_parents_removed(options.log_folder, config.algo):
@@ -132,7 +132,7 @@ def resume(folder: str | Path, n_timesteps: int | None = None, **flags: Any) -> 
     """Carry on a run from its checkpoint or, if it has none, from its latest model. Signals act as in ``train``.
 
     :param folder: the run's.
-    :param n_timesteps: a new total, in place of the run's own budget.
+    :param n_timesteps: a new total. None keeps the run's own budget.
     :param flags: those of the command that are to change.
     """
     return carry_on(open_to_resume(folder, flags), n_timesteps, flags)
