@@ -55,14 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     # Flags that train is not given stay unset, so that a resumed run keeps its own.
-    train.add_flags(
-        command(
-            "train",
-            "train agents, or resume runs",
-            train.run,
-            argument_default=argparse.SUPPRESS,
-        )
-    )
+    train.add_flags(command("train", "train agents, or resume runs", train.run, argument_default=argparse.SUPPRESS))
     play.add_evaluate_flags(command("evaluate", "score a trained agent on fresh episodes", play.evaluate))
     play.add_enjoy_flags(command("enjoy", "watch an agent, or record it", play.enjoy))
     compare.add_flags(command("compare", "evaluate runs, and make a table of their results over seeds", compare.run))

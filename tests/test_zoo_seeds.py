@@ -5,12 +5,14 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch as th
 
 from sb3_arena.common import cores
 from sb3_arena.common.threads import torch_threads
-from sb3_arena.zoo import Config, load_agent, resume, train, train_seeds
+from sb3_arena.zoo import Config, Experiment, load_agent, resume, train, train_seeds
+from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs import training
 from sb3_arena.zoo.runs.history import read_history
 from sb3_arena.zoo.runs.run_folder import runs_under
@@ -120,6 +122,15 @@ def test_the_clock_does_not_decide_when_a_run_is_evaluated(monkeypatch):
     )
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     assert evaluated_at(train(config, seed=0, verbose=0)) == list(range(1000, 20_001, 1000))
+
+
+def test_recorded_seconds_leave_out_the_evaluations(monkeypatch):
+    now, evaluate, hours = time.time, Experiment.periodic_evaluation, []
+    monkeypatch.setattr(time, "time", lambda: now() + 3600 * len(hours))
+    monkeypatch.setattr(Experiment, "periodic_evaluation", lambda *args: hours.append(1) or evaluate(*args))
+    folder = train(Config("cem", "Counter-v0", {"n_timesteps": 60}), eval_freq=20, eval_episodes=1, verbose=0).folder
+    assert len(hours) == 2
+    assert 0 < read_episodes(folder)["time"].max() <= np.load(folder / "evaluations.npz")["seconds"].max() < 3600
 
 
 def test_dear_evaluations_are_spread_out_but_still_make_a_curve():

@@ -29,7 +29,7 @@ class ComparisonRow:
     :param ci_high: its upper end.
     :param iqm: the interquartile mean of the runs' scores.
     :param steps: the timesteps that the runs trained for, as a median.
-    :param seconds: the time that they took, as a median. None if it was not recorded.
+    :param seconds: the time that they took without their evaluations, as a median. None if it was not recorded.
     :param target: the score to reach, if there is one.
     :param reached: how many runs had an evaluation that reached it. None with no target, or no evaluations.
     :param steps_to_target: the median timesteps to the first such evaluation. None unless over half reached it.

@@ -72,7 +72,7 @@ def format_axes(axes: Any, log_x: bool) -> None:
         axes.xaxis.get_major_locator().set_params(subs=subs)
         axes.xaxis.set_minor_formatter("")
     else:
-        axes.locator_params("x", nbins="auto", steps=[1, 2, 2.5, 5, 10])
+        axes.locator_params("x", nbins="auto", steps=[1, 2, 5, 10])
         axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(lambda x, _: _short(x))
     axes.ticklabel_format(axis="y", useOffset=False)

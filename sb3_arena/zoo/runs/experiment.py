@@ -21,6 +21,7 @@ from sb3_arena.common.errors import explained
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
+from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.zoo.configs.config import Config, env_changes
 from sb3_arena.zoo.configs.env_ids import is_unity
 from sb3_arena.zoo.runs.agent_base import Agent, PlayEpisodes, are_envs_cheap, check_device, close_env
@@ -128,6 +129,8 @@ class Experiment(Agent):
     def _ready(self) -> BaseAlgorithm:
         self.model.set_logger(Logger(None, []))  # SB3's default makes a folder for each run, even when silent.
         if self.env is not None:
+            if self_play := unwrap_vec_wrapper(self.env, SelfPlay):  # SB3's algorithms do not connect themselves.
+                self_play.connect(self.model)
             normalizer, chosen = self.model.get_vec_normalize_env(), self.config.normalize
             if normalizer and chosen is not None and "gamma" not in chosen:
                 normalizer.gamma = getattr(self.model, "gamma", normalizer.gamma)

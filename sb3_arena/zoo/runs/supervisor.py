@@ -217,12 +217,22 @@ class Supervisor(BaseCallback):
         """Run an evaluation, or give None if a signal cuts it short."""
         try:
             self._evaluating = True
-            return evaluate() if self.signal is None else None
+            with self._off_the_clock():
+                return evaluate() if self.signal is None else None
         except KeyboardInterrupt:
             self.stop_request.signal = self.signal or signal.SIGINT
             return None
         finally:
             self._evaluating = False
+
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """Recorded seconds are those of training, as evaluations would weigh most on the quickest algorithm."""
+        start = time.time()
+        try:
+            yield
+        finally:
+            self._monitor.t_start += time.time() - start
 
     def _record(self, evaluation: Evaluation) -> None:
         """Log the evaluation, and keep the model if it is the best so far."""
@@ -239,7 +249,7 @@ class Supervisor(BaseCallback):
         self.logger.dump(self.steps)
         self.last_mean_reward = evaluation.mean
         if evaluation.mean >= self.best_mean_reward:
-            with _unless_in_use():
+            with _unless_in_use(), self._off_the_clock():
                 self.save_model(self.run.best_model, score=evaluation.mean, margin=evaluation.margin)
                 self.best_mean_reward, self._best_margin = evaluation.mean, evaluation.margin
 

@@ -198,7 +198,8 @@ def _where_to_resume(run: RunFolder) -> tuple[Path | None, dict[str, Any]]:
 def _on_all_cores(experiment: Experiment, options: Options) -> Config:
     """The config, with a CEM worker for each core where that pays and nothing needs to see each step."""
     config = experiment.config
-    if config.algo != "cem" or "n_workers" in config.values or config.callbacks or config.vec_env_wrappers:
+    sees_each_step = config.callbacks or config.vec_env_wrappers or config.self_play is not None
+    if config.algo != "cem" or "n_workers" in config.values or sees_each_step:
         return config
     env, n_cores = experiment.training_env(), options.num_threads if options.num_threads > 0 else usable_cores()
     if n_cores == 1 or env.render_mode is not None or not workers_pay(env):
