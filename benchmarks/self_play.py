@@ -19,7 +19,8 @@ GAMES: dict[str, tuple[str, dict[str, Callable[[np.random.Generator], Any]]]] = 
     "Tic-tac-toe": (TICTACTOE, {"Perfect play": perfect_tictactoe, "Random play": lambda _: "random"}),
     "Connect Four": (CONNECT_FOUR, {"Random play": lambda _: "random", "Wins or blocks": win_or_block}),
 }
-N_SEEDS, N_MATCHES = 3, 500
+N_SEEDS = {TICTACTOE: 3, CONNECT_FOUR: 2}
+N_MATCHES = 500
 
 STOCK_STEPS = 50_000
 _PPO = {"n_envs": 32, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "learning_rate": 0.002, "ent_coef": 0.02}
@@ -61,7 +62,7 @@ def games() -> str:
     th.set_num_threads(1)
     costs, results = [], []
     for game, (env_id, opponents) in GAMES.items():
-        runs = {seed: _trained("reinforce", env_id, seed, {}) for seed in seeds(N_SEEDS)}
+        runs = {seed: _trained("reinforce", env_id, seed, {}) for seed in seeds(N_SEEDS[env_id])}
         steps, seconds = runs[FIRST_SEED][0].num_timesteps, [seconds for _, seconds in runs.values()]
         share = 2 * steps * _seconds_per_move(env_id) / np.mean(seconds)  # A step is a move and its reply.
         costs.append((game, f"{steps:,}", ", ".join(f"{each:.0f}" for each in seconds), f"{share:.0%}"))
@@ -72,7 +73,7 @@ def games() -> str:
     return f"""## Self-play: tic-tac-toe and Connect Four
 
 REINFORCE with the `turn_based` section of `zoo_configs/reinforce.yml` trains on PettingZoo's own games, on one thread.
-Lists give one figure for each of {N_SEEDS} seeds. The game's share is estimated from two moves of random play for each step.
+Lists give one figure for each seed. The game's share is estimated from two moves of random play for each step.
 
 {table(("Game", "Steps", "CPU seconds", "Share taken by the game's own code"), costs)}
 
