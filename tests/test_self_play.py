@@ -14,6 +14,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import VecCheckNan, VecFrameStack, VecNormalize
 
+from benchmarks.board_players import perfect_tictactoe, win_or_block
 from sb3_arena import CEM, REINFORCE, make_vec_env
 from sb3_arena.envs import SelfPlay
 from sb3_arena.envs.self_play.pool import elo_change
@@ -247,15 +248,18 @@ def test_a_copy_of_a_model_trains_on_as_the_original_does():
     assert np.array_equal(weights_of(model), weights_of(twin))
 
 
-def test_a_short_run_learns_to_beat_random_play():
-    model = REINFORCE("MlpPolicy", TICTACTOE, seed=0).learn(8000)
-    env, results = SelfPlay(TICTACTOE, opponent="random"), []
-    env.seed(0)
-    observations = env.reset()
-    for _ in range(30):
-        observations, _, _, infos = env.step(model.predict(observations, deterministic=True)[0])
-        results += [info["result"] for info in infos if "result" in info]
-    assert np.mean(results) > 0.75
+def board(mine, theirs, shape):
+    marks = np.zeros((np.prod(shape), 2), np.int8)
+    marks[mine, 0] = marks[theirs, 1] = 1
+    return {"observation": marks.reshape(*shape, 2), "action_mask": np.ones(shape[1], np.int8)}
+
+
+def test_the_benchmarks_opponents_by_hand():
+    perfect, careful = perfect_tictactoe(np.random.default_rng(0)), win_or_block(np.random.default_rng(0))
+    assert {perfect(board([], [0], (3, 3))) for _ in range(20)} == {4}
+    assert {perfect(board([4], [0, 8], (3, 3))) for _ in range(40)} == {1, 3, 5, 7}
+    assert careful(board([41, 34], [35, 36, 37], (6, 7))) == 3
+    assert careful(board([41, 34, 27], [35, 36, 37], (6, 7))) == 6
 
 
 def test_the_bare_game_keeps_the_contract():

@@ -18,8 +18,9 @@ from sb3_arena.envs.make import make_vec_env
 
 
 class AgentsAsSlots(VecEnvWrapper):
-    """Parallel env `match * n_agents + agent` gets that agent's observation and reward, and logs the match's score.
+    """Shows each agent of each match as a parallel env, so that a single-agent algorithm learns one policy for all.
 
+    Parallel env `match * n_agents + agent` gets that agent's observation and reward, and logs the match's score.
     Agents that differ share padded spaces, as `SharedView` lays out. A step in which an agent did not act has
     `info["is_absent"]`. An agent that is out of the match is paid the mean reward of its teammates.
 

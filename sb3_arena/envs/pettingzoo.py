@@ -29,12 +29,12 @@ class PettingZooEnv(gym.Env):
 
     :param env: a `ParallelEnv`; or, to make one from `kwargs`, a module with `parallel_env` or an id in PettingZoo's
         registry, such as "sisl/multiwalker-v10".
-    :param score: how the episode totals of a team's agents make its score: "sum", "mean", "max" or "min".
+    :param score: how the episode totals of a team's agents make its score: "sum" (the default), "mean", "max" or "min".
     :param symmetry: declared for MADDPG. By default, the `symmetry` attribute of `env`, if it has one.
     :param teams: each team's agents, by name or by kind, as in `{"red": ["scout", "tank_0"], "blue": "tank_1"}`. By
         default, the `teams` attribute of `env`; or else agents whose names differ only by a number are a team.
         False makes one team of all.
-    :param flatten_images: give images as rows of numbers, like other observations.
+    :param flatten_images: give images as rows of numbers, like other observations (False).
     :param kwargs: the game's own arguments.
     """
 

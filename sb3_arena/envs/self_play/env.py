@@ -41,14 +41,14 @@ class SelfPlay(AgentsAsSlots):
     :param opponent: "random", a model, or a function from an agent's observation to its action, to play in place of
         the past selves.
     :param team: the one side that the learner takes. By default it takes each in turn.
-    :param window: how many snapshots the pool keeps.
-    :param latest_ratio: the chance that a match is against the latest snapshot, and not an older one.
-    :param snapshot_freq: the learner's timesteps between two snapshots.
+    :param window: how many snapshots the pool keeps (10), at most 1,000.
+    :param latest_ratio: the chance that a match is against the latest snapshot, and not an older one (0.5).
+    :param snapshot_freq: the learner's timesteps between two snapshots (5000).
     :param random_opening: in a turn-based game, the chance that a match's first move is made at random and, after each
         random move, the next one too, whoever's turn it is. Both sides then learn positions that their own play
         avoids. By default 0.7 against past selves, and 0 against a fixed opponent.
-    :param initial_elo: a new learner's rating, and always a fixed opponent's.
-    :param elo_k: the most by which one match moves a rating.
+    :param initial_elo: a new learner's rating, and always a fixed opponent's (1200).
+    :param elo_k: the most by which one match moves a rating (2).
     """
 
     def __init__(
@@ -110,6 +110,7 @@ class SelfPlay(AgentsAsSlots):
 
     @property
     def team(self) -> str | None:
+        """The one side that the learner takes, or None if it takes each in turn."""
         return self._side.team
 
     @property
@@ -118,7 +119,10 @@ class SelfPlay(AgentsAsSlots):
         return self._side.opponents.elo
 
     def connect(self, model: BaseAlgorithm) -> None:
-        """Draw opponents from `model`'s past selves, and log its rating. A loaded model goes on with its own pool."""
+        """Draw opponents from a model's past selves, and log its rating.
+
+        :param model: the learner. A loaded one goes on with its own pool.
+        """
         if isinstance(opponents := self._side.opponents, PastSelves):
             if getattr(model, "n_workers", 1) > 1:
                 raise ValueError("Workers cannot share a pool of past selves. Leave n_workers at 1 for self-play.")

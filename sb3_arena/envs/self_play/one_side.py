@@ -1,6 +1,7 @@
 """Matches as one side sees them: the other agents' moves are made inside."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -237,9 +238,9 @@ class OneSide(VecEnv):
         """Everything but the pool that decides the steps to come, or None if the game cannot tell its own state."""
         if not hasattr(type(self.matches), "state_dict") or self.matches is not self.matches.unwrapped:
             return None
-        own = {
-            name: getattr(self, name).copy() for name in ("_sides", "_totals", "_rewards", "_has_stepped", "_unplayed")
-        }
+        names = "_sides", "_totals", "_rewards", "_has_stepped", "_random_moves"
+        own = {name: getattr(self, name).copy() for name in names}
+        own["_unplayed"] = {match: _as_plain_data(info) for match, info in self._unplayed.items()}
         seen = () if self._table is self.matches else (self._table.observations, *self._table.turn)
         inner = {"matches": self.matches.state_dict(), "opponents": self.opponents.state_dict()}  # type: ignore[attr-defined]
         return {"rng": self.rng.bit_generator.state, "own": own, "seen": seen, **inner}
@@ -275,3 +276,12 @@ class OneSide(VecEnv):
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """None of the match's wrappers sees the learner's episodes."""
         return [False for _ in self._get_indices(indices)]
+
+
+def _as_plain_data(info: Info) -> Info:
+    """A game may put any object in its agents' infos. A checkpoint keeps the numbers, which are metrics."""
+    numbers = {
+        name: {key: value for key, value in own.items() if isinstance(value, Real)}
+        for name, own in info["agent_infos"].items()
+    }
+    return {**info, "agent_infos": numbers}
