@@ -14,7 +14,7 @@ from sb3_arena import REINFORCE, make_vec_env
 from sb3_arena.common.threads import torch_threads
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import EpisodesInPlay, EpisodeStore, minibatches
-from sb3_arena.reinforce.returns import alive_bonus, discounted_sums, lambda_for, lambda_returns, steady_tail
+from sb3_arena.reinforce.returns import alive_bonus, discounted_sums, lambda_for, lambda_returns, novelties, steady_tail
 from tests.toy_envs import Probe
 
 IS_LAST = np.array([False, False, True, False, True])
@@ -75,7 +75,7 @@ def test_the_store_decays_and_drops():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_each_slot_gets_its_own_steps_back(seed):
+def test_each_env_gets_its_own_steps_back(seed):
     rng, in_play, expected = np.random.default_rng(seed), EpisodesInPlay.empty(3), [[], [], []]
     for _ in range(200):
         values = rng.random(3)
@@ -231,6 +231,18 @@ def test_a_flat_reward_is_searched_by_random_policies():
     assert best_score() > best_score(search_after=0) == -200
 
 
+def test_novelty_by_hand():
+    one_hots = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 0, 0]], bool)
+    assert novelties(one_hots, np.array([4, 16, 1, 100])) == pytest.approx([(1 / 2 + 1) / 2, (1 / 4 + 1 / 10) / 2, 0])
+
+
+def test_novelty_leads_out_of_the_safe_corner():
+    def n_arrivals(**settings):
+        return REINFORCE("MlpPolicy", "CliffWalking-v1", seed=3, **settings).learn(10_000)._episode_num
+
+    assert n_arrivals() > 20 > n_arrivals(novelty_coef=0)
+
+
 @pytest.mark.parametrize(("length", "expected"), [(1, 0), (20, 0.75), (1000, 11 / 12)])
 def test_lambda_follows_the_length_of_episodes(length, expected):
     assert lambda_for(length) == pytest.approx(expected)
@@ -269,7 +281,7 @@ def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():
 
 
 @pytest.mark.parametrize(
-    ("settings", "n_slots", "n_steps", "least"),
+    ("settings", "n_envs", "n_steps", "least"),
     [
         ({}, 1, 10_000, 475),
         ({}, 8, 20_000, 200),
@@ -278,8 +290,8 @@ def test_rewards_can_end_the_unit_of_learning_but_not_the_logged_episode():
     ],
     ids=str,
 )
-def test_learns_cart_pole(settings, n_slots, n_steps, least):
-    model = REINFORCE("MlpPolicy", make_vec_env("CartPole-v1", n_slots), seed=1, **settings).learn(n_steps)
+def test_learns_cart_pole(settings, n_envs, n_steps, least):
+    model = REINFORCE("MlpPolicy", make_vec_env("CartPole-v1", n_envs), seed=1, **settings).learn(n_steps)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1))[0] >= least
 
 

@@ -1,4 +1,4 @@
-"""The base of our simulators, which step all their slots in one call."""
+"""The base of our simulators, which step all their parallel envs in one call."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class BatchedEnv(VecEnv):
     #: The array attributes that hold the simulation, for `state_dict`.
     state_names: ClassVar[tuple[str, ...]] = ()
     render_fps: ClassVar[int] = 30
-    #: Whether a further slot costs next to nothing.
+    #: Whether a further env costs next to nothing.
     has_cheap_slots: ClassVar[bool] = True
     spec: EnvSpec | None = None
 
@@ -49,19 +49,19 @@ class BatchedEnv(VecEnv):
         self._actions_shape = (n_envs, *(action_space.shape or ()))
 
     @abstractmethod
-    def _start(self, slots: np.ndarray) -> np.ndarray:
-        """Begin an episode in each of `slots`, drawing from `self.rng`. Returns their observations, in a new array."""
+    def _start(self, envs: np.ndarray) -> np.ndarray:
+        """Begin an episode in each of `envs`, drawing from `self.rng`. Returns their observations, in a new array."""
 
     @abstractmethod
     def _advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Step every slot. Returns observations, float32 rewards and terminations, in new arrays."""
+        """Step every env. Returns observations, float32 rewards and terminations, in new arrays."""
 
     @abstractmethod
-    def _draw(self, slot: int) -> np.ndarray:
-        """Return an RGB picture of a slot."""
+    def _draw(self, env: int) -> np.ndarray:
+        """Return an RGB picture of one env."""
 
     def _infos(self, dones: np.ndarray) -> Infos:
-        """Return a new dict for each slot. Called after `_advance`, before finished slots restart."""
+        """Return a new dict for each env. Called after `_advance`, before finished envs restart."""
         return [{} for _ in range(self.num_envs)]
 
     def reset(self) -> np.ndarray:
@@ -72,9 +72,9 @@ class BatchedEnv(VecEnv):
             self._reset_seeds()
         return self._restart(np.arange(self.num_envs))
 
-    def _restart(self, slots: np.ndarray) -> np.ndarray:
-        self._deadlines[slots] = self._n_steps + self._limit
-        return self._start(slots)
+    def _restart(self, envs: np.ndarray) -> np.ndarray:
+        self._deadlines[envs] = self._n_steps + self._limit
+        return self._start(envs)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = np.asarray(actions)
@@ -92,9 +92,9 @@ class BatchedEnv(VecEnv):
         infos = self._infos(dones)
         finished = dones.nonzero()[0]
         if len(finished):
-            for slot, last_observation in zip(finished.tolist(), observations[finished], strict=True):
-                infos[slot]["terminal_observation"] = last_observation
-                infos[slot]["TimeLimit.truncated"] = not terminated[slot]
+            for env, last_observation in zip(finished.tolist(), observations[finished], strict=True):
+                infos[env]["terminal_observation"] = last_observation
+                infos[env]["TimeLimit.truncated"] = not terminated[env]
             observations[finished] = self._restart(finished)
         return observations, rewards, dones, infos
 
@@ -112,7 +112,7 @@ class BatchedEnv(VecEnv):
             getattr(self, name)[:] = state[name]
 
     def get_images(self) -> Sequence[np.ndarray]:
-        return [self._draw(slot) for slot in range(self.num_envs)]
+        return [self._draw(env) for env in range(self.num_envs)]
 
     def close(self) -> None:
         pass
@@ -120,7 +120,7 @@ class BatchedEnv(VecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         value = getattr(self, attr_name)
         if attr_name in self.state_names:
-            return [value[slot].copy() for slot in self._get_indices(indices)]
+            return [value[env].copy() for env in self._get_indices(indices)]
         return [value for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -135,6 +135,6 @@ class BatchedEnv(VecEnv):
     @staticmethod
     def _no_single_envs(what: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{what} needs an env object in each slot, and this env is batched. "
+            f"{what} needs an object for each parallel env, and this env is batched. "
             "Use make_vec_env(..., vec_env_cls=DummyVecEnv)."
         )

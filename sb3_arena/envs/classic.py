@@ -39,17 +39,17 @@ class ClassicControl(BatchedEnv):
         # Once it has drawn, the original holds pygame objects, which cannot be pickled.
         return {**vars(self), "_original": self._make_original()}
 
-    def _start(self, slots: np.ndarray) -> np.ndarray:
-        starts = self._start_low + self._start_width * self.rng.random((len(slots), len(self.start_spread)))
-        self.state[slots] = starts
+    def _start(self, envs: np.ndarray) -> np.ndarray:
+        starts = self._start_low + self._start_width * self.rng.random((len(envs), len(self.start_spread)))
+        self.state[envs] = starts
         return physics.observe_angles(starts, self.n_angles)
 
     def _advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rewards, terminated = self.step_physics(self.state, actions)
         return physics.observe_angles(self.state, self.n_angles), rewards, terminated
 
-    def _draw(self, slot: int) -> np.ndarray:
-        self._original.state, self._original.last_u = self.state[slot], None
+    def _draw(self, env: int) -> np.ndarray:
+        self._original.state, self._original.last_u = self.state[env], None
         return self._original.render()
 
     def close(self) -> None:

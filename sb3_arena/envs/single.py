@@ -1,4 +1,4 @@
-"""A batched simulator with one slot, seen as an ordinary Gymnasium env."""
+"""A batched simulator of one env, seen as an ordinary Gymnasium env."""
 
 from typing import Any
 

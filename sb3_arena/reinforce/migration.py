@@ -1,4 +1,4 @@
-"""REINFORCE's files of format 1, in today's form."""
+"""REINFORCE's files of formats 1 and 2, in today's form."""
 
 import math
 from typing import Any
@@ -36,3 +36,7 @@ def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> No
             "value_lr_scale": 3.0,
             "unbounded_from": math.inf,
         }
+
+
+def upgrade_format_2(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
+    entries.update(novelty_coef=0.0)

@@ -30,6 +30,7 @@ TEXTBOOK = {
     "search_after": 0,
     "gamma_within_limit": False,
     "alive_bonus_share": 0.0,
+    "novelty_coef": 0.0,
 }
 
 
@@ -145,6 +146,7 @@ class MlpPolicy(ReinforcePolicy, DensePolicy):
         "search_after": 1000,
         "gamma_within_limit": True,
         "alive_bonus_share": 0.9,
+        "novelty_coef": 0.15,
     }
 
     def __init__(

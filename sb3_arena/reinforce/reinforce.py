@@ -10,14 +10,14 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import check_choice, check_count, check_finite, check_flag, check_number
-from sb3_arena.common.features import as_batch
+from sb3_arena.common.features import as_batch, count_one_hots
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.threads import threads_sized_for
 from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.networks.policies import check_spaces
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, NewEpisodes, minibatches, tensors
-from sb3_arena.reinforce.migration import upgrade_format_1
+from sb3_arena.reinforce.migration import upgrade_format_1, upgrade_format_2
 from sb3_arena.reinforce.policies import TEXTBOOK, CnnPolicy, MlpPolicy, MultiInputPolicy, ReinforcePolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.reinforce.returns import (
@@ -25,6 +25,7 @@ from sb3_arena.reinforce.returns import (
     discounted_sums,
     lambda_for,
     lambda_returns,
+    novelties,
     standardized,
     steady_tail,
     without_absences,
@@ -33,7 +34,10 @@ from sb3_arena.reinforce.trust_region import TrustRegion
 
 
 class REINFORCE(ArenaAlgorithm):
-    """REINFORCE (Williams, 1992) with replay of past episodes.
+    """REINFORCE with replay of past episodes, whose weights decay with age.
+
+    Papers: Williams (1992), https://doi.org/10.1007/BF00992696; for GAE, https://arxiv.org/abs/1506.02438; for
+    clipped importance ratios, https://arxiv.org/abs/1707.06347.
 
     A setting left as None takes its value from the policy's `defaults`; those given here are `MlpPolicy`'s. With
     `baseline="none"` given here, the settings marked * are off by default, which leaves the textbook's algorithm.
@@ -55,6 +59,12 @@ class REINFORCE(ArenaAlgorithm):
     :param batch_size: * steps in a gradient step (256). When off, as many as the new episodes have, or at least 256.
     :param gradient_steps: in each update. None is enough to use each step `1 / (1 - episode_decay)` times in all.
     :param split_at_rewards: learn as if each reward other than 0 ended an episode, as a point ends a rally (False).
+    :param policy_kwargs: arguments of the policy, such as `net_arch`.
+    :param stats_window_size: how many of the last episodes the logged means cover.
+    :param tensorboard_log: a folder for TensorBoard's logs, or None for none.
+    :param verbose: 0 prints nothing, and 1 prints the logged metrics.
+    :param seed: decides the first weights, the actions drawn and the env's episodes. None gives a new run each time.
+    :param device: where gradient steps are taken. "auto" is the CPU, which is quicker for small networks.
     :param steps_growth: * an update also waits for `steps_growth * (steps so far) ** (2 / 3)` new steps (0.6). Early
         updates are then quick, and late ones precise.
     :param target_kl: * the KL divergence by which an update should move the policy (0.035). Infinity is off.
@@ -65,6 +75,8 @@ class REINFORCE(ArenaAlgorithm):
     :param gamma_within_limit: * lower the discount so that `1 / (1 - gamma)` is within the env's time limit (True).
     :param alive_bonus_share: * what the first episodes were paid for each step, before they failed, makes standing
         still a trap. This share of it is taken off the rewards (0.9).
+    :param novelty_coef: * where the observation is all discrete, each step of an episode that was cut off is paid this
+        many standard deviations of the returns, over the square root of how often its observation was seen (0.15).
     :param alive_bonus_half_life: the number of updates in which that share halves.
     :param max_episode_steps: an episode is learned from in parts of this length, so that it need not ever end.
     :param max_ratio: the cap on an importance ratio.
@@ -79,11 +91,12 @@ class REINFORCE(ArenaAlgorithm):
         "CnnPolicy": CnnPolicy,
         "PongPolicy": PongPolicy,
     }
-    state_names = ("in_play", "new_episodes", "store", "trust_region", "time_limit", "alive_bonus")
+    state_names = ("in_play", "new_episodes", "store", "trust_region", "time_limit", "alive_bonus", "visit_counts")
     replay_names = ("store",)
     policy: ReinforcePolicy
     _check_spaces = staticmethod(check_spaces)
     _upgrade_format_1 = staticmethod(upgrade_format_1)
+    _upgrade_format_2 = staticmethod(upgrade_format_2)
 
     def __init__(
         self,
@@ -118,6 +131,7 @@ class REINFORCE(ArenaAlgorithm):
         search_after: int | None = None,
         gamma_within_limit: bool | None = None,
         alive_bonus_share: float | None = None,
+        novelty_coef: float | None = None,
         alive_bonus_half_life: int = 300,
         max_episode_steps: int = 1000,
         max_ratio: float = 3.0,
@@ -157,6 +171,7 @@ class REINFORCE(ArenaAlgorithm):
         self.search_after = given_or_default("search_after", search_after)
         self.gamma_within_limit = given_or_default("gamma_within_limit", gamma_within_limit)
         self.alive_bonus_share = given_or_default("alive_bonus_share", alive_bonus_share)
+        self.novelty_coef = given_or_default("novelty_coef", novelty_coef)
         self.alive_bonus_half_life = alive_bonus_half_life
         self.max_episode_steps = max_episode_steps
         self.max_ratio = max_ratio
@@ -183,7 +198,7 @@ class REINFORCE(ArenaAlgorithm):
             check_number("learning_rate", self.learning_rate, least=0)
         for name in "gamma", "min_revalued_weight", "alive_bonus_share":
             check_number(name, getattr(self, name), least=0, most=1)
-        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "mask_coef":
+        for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "novelty_coef", "mask_coef":
             check_number(name, getattr(self, name), least=0)
         for name in "n_episodes", "max_episode_steps", "alive_bonus_half_life":
             check_count(name, getattr(self, name))
@@ -227,6 +242,8 @@ class REINFORCE(ArenaAlgorithm):
         #: The longest episode that the env has truncated, or 0.
         self.time_limit = 0
         self.alive_bonus = 0.0
+        #: How often each value of a discrete observation has been seen in episodes that were cut off.
+        self.visit_counts: np.ndarray | int = 0
 
     @property
     def discount(self) -> float:
@@ -322,6 +339,14 @@ class REINFORCE(ArenaAlgorithm):
         has_value = self.baseline == "value" and self._n_updates > 0
         tail = self.policy.values(next_row).item() if has_value else steady_tail(episode["rewards"], self.discount)
         episode["rewards"][-1] += self.discount * tail
+        self._reward_novelty(episode)
+
+    def _reward_novelty(self, episode: Columns) -> None:
+        """An episode that was cut off may have missed the way out, so its seldom seen states get a fading bonus."""
+        if self.novelty_coef and count_one_hots(self.observation_space) and self.policy.returns_have_varied():
+            self.visit_counts = self.visit_counts + episode["rows"].sum(0)
+            novelty, (_, std) = novelties(episode["rows"], self.visit_counts), self.policy.return_normalizer.moments()
+            episode["rewards"] += self.novelty_coef * std * (novelty - novelty.mean())
 
     def _is_update_due(self) -> bool:
         if self.new_episodes.count < self.n_episodes:

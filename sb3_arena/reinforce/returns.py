@@ -47,6 +47,11 @@ def alive_bonus(rewards: np.ndarray) -> float:
     return max(float(np.median(rewards)), 0.0) if len(rewards) and rewards.min() < rewards.max() else 0.0
 
 
+def novelties(one_hots: np.ndarray, visit_counts: np.ndarray) -> np.ndarray:
+    """(n, inputs), (inputs,) -> (n,): 1 / sqrt(visits) (Strehl and Littman, 2008), as a mean over a step's inputs."""
+    return one_hots @ np.maximum(visit_counts, 1) ** -0.5 / np.maximum(one_hots.sum(1), 1)
+
+
 def without_absences(episode: dict[str, np.ndarray], gamma: float) -> dict[str, np.ndarray]:
     """Drop the steps in which an agent of a game did not act. What they paid goes to its last action before them."""
     if (has_acted := episode.pop("has_acted", None)) is None or has_acted.all():
