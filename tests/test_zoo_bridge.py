@@ -89,7 +89,7 @@ def test_the_zoo_and_we_work_on_each_others_runs(zoo):
         load_agent(folder / "logs/reinforce/CartPole-v1_1")
 
     first, continued = compare(folder / "logs/cem", n_episodes=2, target=0).rows
-    assert (first.setting, first.steps, first.reached) == ("pop_size=4", 400, 1)
+    assert (first.setting, first.reached) == ("pop_size=4", 1)
     assert continued.setting == f"pop_size=6 trained_agent={CEM_MODEL}"
 
     for name in "cem", "reinforce", "maddpg", "ours":

@@ -19,7 +19,7 @@ from sb3_arena.zoo.results.curves import Curve, mean_and_interval, smooth
 from sb3_arena.zoo.results.groups import group_seeds
 from sb3_arena.zoo.results.records import as_numbers
 from sb3_arena.zoo.results.tables import Column, as_csv, as_latex, as_markdown, as_plain_text, printable
-from sb3_arena.zoo.runs.run_folder import RunFolder, runs_under
+from sb3_arena.zoo.runs.run_folder import RunFolder, runs_under, select_runs
 
 pytest_plugins = ["tests.zoo_helpers"]
 pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usefixtures("in_empty_folder")]
@@ -86,7 +86,7 @@ def test_runs_that_differ_in_a_setting_are_never_one_group():
     recorded(n_timesteps=2000), recorded(n_timesteps=1000, policy_kwargs={"net_arch": [8, 8]})
     recorded("ppo", gamma=0.5, env_kwargs={"size": 3})
     recorded("dqn"), recorded("dqn", folder="after")
-    groups = group_seeds([*runs_under("logs"), *runs_under("after")], left_out := {})
+    groups = group_seeds(select_runs(["logs", "aft*/*"]), left_out := {})
     assert [(group.algo, group.setting, list(group.runs)) for group in groups] == [
         ("cem", "n_timesteps=1000", [0, 1, 2]),
         ("cem", "n_timesteps=2000", [0]),

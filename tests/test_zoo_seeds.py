@@ -128,7 +128,8 @@ def test_recorded_seconds_leave_out_the_evaluations(monkeypatch):
     now, evaluate, hours = time.time, Experiment.periodic_evaluation, []
     monkeypatch.setattr(time, "time", lambda: now() + 3600 * len(hours))
     monkeypatch.setattr(Experiment, "periodic_evaluation", lambda *args: hours.append(1) or evaluate(*args))
-    folder = train(Config("cem", "Counter-v0", {"n_timesteps": 60}), eval_freq=20, eval_episodes=1, verbose=0).folder
+    config = Config("reinforce", "Counter-v0", {"n_timesteps": 60, "n_episodes": 1})
+    folder = train(config, eval_freq=20, eval_episodes=1, verbose=0).folder
     assert len(hours) == 2
     assert 0 < read_episodes(folder)["time"].max() <= np.load(folder / "evaluations.npz")["seconds"].max() < 3600
 

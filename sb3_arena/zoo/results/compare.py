@@ -18,7 +18,7 @@ from sb3_arena.common.teams import TEAM
 from sb3_arena.zoo.configs.env_ids import UNITY_EDITOR
 from sb3_arena.zoo.results.comparison import LEAD, SCORE, Comparison, ComparisonRow
 from sb3_arena.zoo.results.groups import Group, LeftOut, group_seeds, name_left_out
-from sb3_arena.zoo.results.records import FAMILIES, INFO, Records, column_of
+from sb3_arena.zoo.results.records import FAMILIES, INFO, Records, column_of, family_in
 from sb3_arena.zoo.runs.options import MAX_EPISODES
 from sb3_arena.zoo.runs.run_folder import Folders, Names, RunFolder, as_list, resume_command, select_runs
 
@@ -186,7 +186,8 @@ def _cost_of_target(records: Records, metric: str, target: float | None) -> tupl
     """The steps and seconds to the first evaluation that reached it."""
     table = records.evaluations
     values = table.get("reward" if metric in (SCORE, LEAD) else column_of(metric), np.empty(0))
-    if target is None or np.isnan(values).all():
+    is_a_sum = metric == LEAD and not family_in(table, "teams")  # As runs of formats 1 and 2 recorded it.
+    if target is None or is_a_sum or np.isnan(values).all():
         return math.nan, math.nan
     if not (reached := table["steps"][values >= target]).size:
         return math.inf, math.inf

@@ -1,5 +1,6 @@
 """The zoo's run folder: where each file lies, how one is made, and how one is found."""
 
+import glob
 import re
 import sys
 import time
@@ -231,10 +232,17 @@ def as_list(one_or_more: Any) -> list[Any]:
     return [one_or_more] if isinstance(one_or_more, str | Path) else list(one_or_more)
 
 
+def _matching(folder: str | Path) -> Sequence[str | Path]:
+    """The folders that a name with wildcards stands for, since Windows' shells do not expand them."""
+    if Path(folder).exists():
+        return [folder]
+    return sorted(filter(runs_under, glob.glob(str(folder)))) or [folder]
+
+
 def select_runs(folders: Folders, algos: Names = (), env_ids: Names = ()) -> list[RunFolder]:
     """``runs_under`` each folder, narrowed to some algorithms and envs. A name that matches none is an error."""
     found: dict[Path, RunFolder] = {}
-    for folder in as_list(folders):
+    for folder in (match for given in as_list(folders) for match in _matching(given)):
         if Path(folder).is_file():
             raise ValueError(f"{folder} is a file. Name a run's folder, or a folder of runs.")
         if not (runs := runs_under(folder)):

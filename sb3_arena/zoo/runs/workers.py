@@ -186,7 +186,9 @@ def _portable(error: Exception) -> Exception:
     try:
         return cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:  # Not every exception survives pickling.
-        return RuntimeError(where)
+        stand_in = RuntimeError(repr(error))
+        stand_in.add_note(where)
+        return stand_in
 
 
 def _follow_parent(stop: Connection) -> None:
