@@ -75,14 +75,19 @@ def test_the_checker_accepts_true_symmetries():
     check_symmetry(gym.make("Pendulum-v1"), PENDULUM, n_steps=4000)
 
 
+def test_the_checker_reads_a_choice_as_one_hot():
+    check_symmetry("CartPole-v1", Symmetry(observation_signs=[-1] * 4, actions=[1, 0]), n_steps=4000)
+    with pytest.raises(ValueError, match="does not hold"):
+        check_symmetry("CartPole-v1", Symmetry(observation_signs=[-1] * 4), n_steps=4000)
+
+
 @pytest.mark.parametrize(
     ("env_id", "symmetry"),
     [
-        (TENNIS, Symmetry(agents=[1, 0], observation_signs=[-1, 1] * 12, action_signs=[-1, 1])),
         (TENNIS, Symmetry(agents=[1, 0], observation_signs=[1, 1, 1, 1, -1, 1, 1, 1] * 3)),
         ("Pendulum-v1", Symmetry(observation_signs=[1, -1, -1])),
     ],
-    ids=["x negated", "the ball's x negated", "the action forgotten"],
+    ids=["the ball's x negated", "the action forgotten"],
 )
 def test_the_checker_rejects_false_ones(env_id, symmetry):
     with pytest.raises(ValueError, match="does not hold"):

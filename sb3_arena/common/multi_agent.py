@@ -13,7 +13,6 @@ match_score, team_scores, agent_scores   on the last step, as `Roster.scores` gi
 The middle three are in a reset's info too. Left out, they mean that all act, none is out and all is allowed.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.checks import check_finite
-from sb3_arena.common.features import check_observation_space
 from sb3_arena.common.masks import MASK_KEY
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.symmetry import Symmetry, as_symmetries
@@ -51,9 +49,22 @@ def implied_roster(observation_space: spaces.Space, action_space: spaces.Space) 
     """A Box of (agents, values) for actions is one team of that many agents. Anything else is a single agent."""
     if not isinstance(action_space, spaces.Box) or len(action_space.shape) != 2 or action_space.shape[0] == 1:
         return Roster.of(["agent_0"], [observation_space], [action_space])
-    seen = agent_observation_space(observation_space, action_space)
+    seen = _one_agents_view(observation_space, action_space)
     own = [spaces.Box(low, high) for low, high in zip(action_space.low, action_space.high, strict=True)]
     return Roster.of([f"agent_{index}" for index in range(len(own))], [seen] * len(own), own)
+
+
+def _one_agents_view(observation_space: spaces.Space, action_space: spaces.Box) -> spaces.Box:
+    if not isinstance(observation_space, spaces.Box):
+        raise ValueError(f"The observations of several agents must be a Box of (agents, ...), not {observation_space}.")
+    shape = observation_space.shape
+    if len(shape) < 2 or shape[0] != action_space.shape[0]:
+        raise ValueError(
+            f"Observations of shape {shape} and actions of shape {action_space.shape} disagree "
+            "on the number of agents. Give each the shape (agents, values)."
+        )
+    low, high = observation_space.low.min(0), observation_space.high.max(0)
+    return spaces.Box(low, high, dtype=observation_space.dtype.type)
 
 
 class Turn(NamedTuple):
@@ -114,37 +125,6 @@ def credited_rewards(rewards: np.ndarray, was_out: np.ndarray, roster: Roster) -
         # An env that goes on paying its absent agents has credited them itself.
         credited[:, team] = np.where(is_in | (own != 0), own, mean)
     return credited
-
-
-def agent_observation_space(observation_space: spaces.Space, action_space: spaces.Space) -> spaces.Box:
-    """What one agent sees. Flat actions are one agent's, and it sees all: as one row, if that is not a Box."""
-    if not isinstance(action_space, spaces.Box) or len(action_space.shape) not in (1, 2):
-        raise ValueError(
-            "Continuous actions are needed: a Box of shape (agents, values), or (values,) for one agent, "
-            f"not {action_space}."
-        )
-    n_agents = (1, *action_space.shape)[-2]
-    if n_agents == 1:
-        check_observation_space(observation_space)
-        is_box = isinstance(observation_space, spaces.Box)
-        return observation_space if is_box else spaces.Box(-np.inf, np.inf, (spaces.flatdim(observation_space),))  # type: ignore[return-value]
-    if not isinstance(observation_space, spaces.Box):
-        raise ValueError(f"The observations of several agents must be a Box of (agents, ...), not {observation_space}.")
-    shape = observation_space.shape
-    if len(shape) < 2 or shape[0] != n_agents:
-        raise ValueError(
-            f"Observations of shape {shape} and actions of shape {action_space.shape} disagree "
-            "on the number of agents. Give each the shape (agents, values)."
-        )
-    low, high = observation_space.low.min(0), observation_space.high.max(0)
-    return spaces.Box(low, high, dtype=observation_space.dtype.type)
-
-
-def joint_shapes(observation_space: spaces.Space, action_space: spaces.Space) -> tuple[int, int, int]:
-    """The number of agents, and the size of each one's observation and action."""
-    observation_size = math.prod(agent_observation_space(observation_space, action_space).shape)
-    n_agents, action_size = (1, *action_space.shape)[-2:]  # type: ignore[misc]
-    return n_agents, observation_size, action_size
 
 
 def agent_rewards(rewards: np.ndarray, infos: Sequence[dict[str, Any]], n_agents: int) -> np.ndarray:

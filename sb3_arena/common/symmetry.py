@@ -15,10 +15,15 @@ from sb3_arena.common.encoding import saved_as
 @saved_as("Symmetry")
 @dataclass(frozen=True)
 class Symmetry:
-    """In the mirror image, agent `i` takes the place of `agents[i]`, and value `j` of each agent's observation is
-    `observation_signs[j] * observation[observations[j]]`; likewise for actions. Rewards go with their agents.
+    """How to turn a transition into its mirror image. Flipping twice must give back the original.
 
-    What is left out stays as it is. Flipping twice must give back the original.
+    What is left out stays as it is. A discrete action counts as one-hot, so `actions` reorders its options.
+
+    :param agents: in the mirror image, agent `i` has the observation, action and reward of agent `agents[i]`.
+    :param observations: value `j` of each agent's observation is the original's value `observations[j]`.
+    :param observation_signs: value `j` is then multiplied by `observation_signs[j]`, which is 1 or -1.
+    :param actions: the same order, for each agent's action.
+    :param action_signs: the same signs, for each agent's action.
     """
 
     agents: Sequence[int] | None = None

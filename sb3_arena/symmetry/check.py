@@ -4,16 +4,18 @@ If a symmetry is true, random play yields each transition as often as its mirror
 apart. A small network tries to, and is judged on episodes that it has not seen.
 """
 
+from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from torch import nn
 
 from sb3_arena.common.checks import check_count, check_finite, check_number
-from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, joint_shapes
+from sb3_arena.common.multi_agent import agent_rewards, declared_symmetries, roster_of
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.symmetry import Symmetries, Symmetry, as_symmetries
 from sb3_arena.common.threads import blas_threads, torch_threads
@@ -72,7 +74,7 @@ def check_symmetry(
         if not symmetries:
             raise ValueError("This env declares no symmetry. Pass the one to check.")
         for each in symmetries:
-            each.check_spaces(venv.observation_space, venv.action_space)
+            each.check_spaces(venv.observation_space, _action_box(venv))
         rng = np.random.default_rng(derive_seed(seed, "symmetry check"))
         venv.seed(derive_seed(seed, "env"))
         transitions, stretches = _play_at_random(venv, n_steps, rng)
@@ -90,16 +92,35 @@ def check_symmetry(
             )
 
 
+def _action_box(env: VecEnv) -> spaces.Space:
+    """The space of the actions as a symmetry describes them, in which a choice is one-hot."""
+    roster = roster_of(env)
+    if not roster.is_discrete or not isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete):
+        return env.action_space
+    if len({size for parts in roster.action_parts for size in parts.sizes}) > 1 or roster.n_options % len(roster):
+        raise ValueError("A symmetry needs agents whose observations, actions and choices are each of one size.")
+    return spaces.Box(0, 1, (len(roster), roster.n_options // len(roster)))
+
+
+def _random_actions(space: spaces.Space, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """n actions for the env, and the same on a scale from -1 to 1, or one-hot."""
+    if isinstance(space, spaces.Box):
+        scaled = rng.uniform(-1, 1, (n, *space.shape))
+        return (space.low + (scaled + 1) * (space.high - space.low) / 2).astype(space.dtype), scaled
+    actions = [space.sample() for _ in range(n)]
+    return np.array(actions), np.array([spaces.flatten(space, action) for action in actions])
+
+
 def _play_at_random(env: VecEnv, n_steps: int, rng: np.random.Generator) -> tuple[Transitions, np.ndarray]:
-    """Returns transitions, with actions in [-1, 1], and for each the number of its independent stretch of play."""
-    n_agents = joint_shapes(env.observation_space, env.action_space)[0]
-    low, high = env.action_space.low, env.action_space.high  # type: ignore[attr-defined]
+    """Returns transitions, and for each the number of its independent stretch of play."""
+    n_agents, action_space = len(roster_of(env)), deepcopy(env.action_space)
+    action_space.seed(int(rng.integers(2**31)))
     envs, steps, stretches = np.arange(env.num_envs), [], []
     for step in range(max(n_steps // env.num_envs, STEPS_BETWEEN_RESETS)):
         if step % STEPS_BETWEEN_RESETS == 0:
             observations = np.asarray(env.reset())
-        actions = rng.uniform(-1, 1, (env.num_envs, *low.shape))
-        new_observations, rewards, dones, infos = env.step((low + (actions + 1) * (high - low) / 2).astype(low.dtype))
+        played, actions = _random_actions(action_space, env.num_envs, rng)
+        new_observations, rewards, dones, infos = env.step(played)
         last = [info.get("terminal_observation", new) for info, new in zip(infos, new_observations, strict=True)]
         before, actions, after = (np.reshape(x, (env.num_envs, n_agents, -1)) for x in (observations, actions, last))
         steps.append((before.astype(np.float32), actions, agent_rewards(rewards, infos, n_agents), after, dones))
