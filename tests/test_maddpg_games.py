@@ -282,6 +282,13 @@ def test_large_pictures_are_shrunk_and_replay_is_bounded(policy, shape):
     assert list(model.predict(Gallery().reset()[0])[0]) == list(Gallery.agents)
 
 
+def test_the_first_episodes_are_logged_without_waiting_for_the_interval():
+    model, logged = small(Echo(spaces.Discrete(2), [0, 1]), learning_starts=40), []
+    model.dump_logs = lambda: logged.append(model.num_timesteps)
+    model.learn(44)
+    assert logged[:7] == [1, 2, 4, 8, 16, 20, 40]
+
+
 def test_shrinking_averages_squares_of_pixels():
     space = spaces.Box(0, 255, (5, 4, 1), np.uint8)
     layout = ObservationLayout(space, Roster.of(["a"], [space], [spaces.Discrete(2)]), max_image_values=4)

@@ -48,35 +48,37 @@ class MADDPG(ArenaAlgorithm):
 
     Lowe et al. (2017), "Multi-Agent Actor-Critic for Mixed Cooperative-Competitive Environments",
     https://arxiv.org/abs/1706.02275. Twin critics, target smoothing and delayed actor updates are from TD3:
-    Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477.
+    Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477. Discrete actions are drawn by the Gumbel-softmax:
+    Jang et al. (2017), https://arxiv.org/abs/1611.01144.
 
     :param policy: "MlpPolicy" (or "MultiInputPolicy", which is the same), "CnnPolicy", or a subclass of either.
-    :param env: an id or an env, with spaces of (agents, values). Flat actions are one agent's.
+    :param env: an id, a PettingZoo game, or any env for one agent or several. Actions may be continuous or discrete.
     :param learning_rate: the actors', and the critics' unless they have their own. A number or a schedule.
     :param critic_learning_rate: the critics'.
-    :param buffer_size: how many transitions replay holds.
+    :param buffer_size: how many transitions replay holds. "auto" is a million, or as many as fit in 2 GB.
     :param learning_starts: how many steps of uniformly random play come first.
     :param batch_size: transitions in each update.
     :param tau: the share of the way that target networks move after each update.
-    :param gamma: the discount.
-    :param n_steps: how many rewards a target sums before it trusts the critic.
+    :param gamma: the discount. "auto" is 0.99, or `1 - 2 / T` if that is less and a time limit of T steps ends every
+        episode of the random play.
+    :param n_steps: how many rewards a target sums before it trusts the critic. "auto" is 5, or likewise `T // 8`.
     :param updates_per_step: updates for each transition gathered: 0.125 is one for every eight.
     :param opening_updates: each of an episode's first so many steps earns one more update. Agents that still fail
         early thus learn more from each step, and agents that have long episodes spend little time on updates.
     :param opening_share: the share of each batch drawn from the openings of episodes, which long episodes crowd out.
     :param policy_delay: critic updates for each actor update.
     :param symmetry: mirror images to learn from: the env's own ("auto"), one or several given here, or None.
-    :param shared_actor: one actor for all agents. "auto" shares if the env declares a symmetry that swaps agents.
+    :param shared_actor: one actor for each role. "auto" shares if the env declares a symmetry that swaps agents.
     :param critic: one "central" network, or one "per_agent", on all observations and actions; or a "local" one
-        for each actor, on its own.
-    :param team_reward: all agents raise the sum of their rewards. "auto" does so if the env says it is `cooperative`.
+        for each actor, on its own agent's, which is DDPG. A dict gives each team its kind.
+    :param team_reward: agents raise the sum of their team's rewards. "auto" does so if the env is `cooperative`.
     :param reward_scale: multiplies rewards for the critics. "auto" makes the largest seen so far 1 in size.
     :param saturation_penalty: the first weight of the actors' squared outputs before tanh in their loss. It keeps
         them from running to the bounds after an untrained critic.
     :param final_saturation_penalty: the weight that it fades to.
     :param noise_type: "normal" is drawn afresh on each step. In "ornstein-uhlenbeck", 85% carries over.
-    :param noise_std: the first standard deviation of the noise, where the bounds of actions are -1 and 1; or a
-        schedule, which is used as it is.
+    :param noise_std: the first standard deviation of the noise on continuous actions, where their bounds are -1 and 1;
+        or a schedule, which is used as it is.
     :param final_noise_std: the standard deviation that it fades to.
     :param noise_half_life: the steps in which it goes half way there. None keeps it fixed.
     :param policy_kwargs: further arguments of the policy.
@@ -263,7 +265,8 @@ class MADDPG(ArenaAlgorithm):
 
         :param total_timesteps: how many env steps to play.
         :param callback: called after each step of the parallel envs.
-        :param log_interval: log after every so many episodes.
+        :param log_interval: log after every so many episodes. Until the first such log, also after episodes 1, 2, 4 and
+            so on, so that a slow env soon shows progress.
         :param tb_log_name: the run's name in TensorBoard.
         :param reset_num_timesteps: count steps, and schedules, from 0. Replay, noise and episodes carry on either way.
         :param progress_bar: show one.
@@ -495,7 +498,7 @@ class MADDPG(ArenaAlgorithm):
         self.episode_steps[dones] = 0
         n_before = self._episode_num
         self._update_info_buffer(infos, dones)
-        if log_interval and self._episode_num // log_interval > n_before // log_interval:
+        if log_interval and _is_log_due(n_before, self._episode_num, log_interval):
             self.logger.record("rollout/noise_std", self.current_noise_std())
             self.dump_logs()
 
@@ -613,3 +616,9 @@ class MADDPG(ArenaAlgorithm):
         self.replay_buffer = replay_buffer
         rewards = self.policy.credit.rewards(replay_buffer.rewards[: replay_buffer.size()])
         self.largest_reward = max(self.largest_reward, float(abs(rewards).max(initial=0)))
+
+
+def _is_log_due(n_before: int, n_episodes: int, interval: int) -> bool:
+    if n_episodes < interval:
+        return n_episodes.bit_length() > n_before.bit_length()
+    return n_episodes // interval > n_before // interval

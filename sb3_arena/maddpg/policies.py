@@ -66,7 +66,7 @@ class MlpPolicy(ArenaPolicy):
     :param action_layer: the critic's layer, counted from 0, at which the joint action comes in.
     :param n_critics: how many independent estimates of each value there are. Targets lean to the lowest.
     :param layer_norm: standardise the critic's hidden layers, which bounds its values for actions not yet tried.
-    :param normalize_observations: standardise each input by the running mean and deviation seen in training.
+    :param normalize_observations: standardise each input by the running mean and standard deviation seen in training.
     :param unbounded_from: an action whose bounds are this far from their middle is neither squashed nor scaled.
     :param features_extractor_class: reads one agent's observation. Each actor has its own, and the critics share one.
     :param features_extractor_kwargs: its arguments.

@@ -17,8 +17,10 @@ MIRROR = Symmetry(agents=(1, 0))
 
 
 class BatchedTennis(BatchedEnv):
-    """One match in each slot.
+    """One match in each parallel env.
 
+    :param n_envs: the number of matches.
+    :param max_episode_steps: the time limit, or None.
     :param ball_velocity: observe the ball's velocity where the Udacity build repeats the racket's.
     """
 
@@ -41,11 +43,14 @@ class BatchedTennis(BatchedEnv):
         self.frames = np.zeros((n_envs, *shape), np.float32)
         self.scores = np.zeros((n_envs, 2))
 
-    def _start(self, slots: np.ndarray) -> np.ndarray:
-        bodies, frames = physics.serve(self.rng, len(slots)), np.zeros((len(slots), *self.frames.shape[1:]), np.float32)
+    def _start(self, matches: np.ndarray) -> np.ndarray:
+        bodies, frames = (
+            physics.serve(self.rng, len(matches)),
+            np.zeros((len(matches), *self.frames.shape[1:]), np.float32),
+        )
         physics.observe(bodies, frames, self.ball_velocity)
-        self.bodies[slots], self.frames[slots] = bodies, frames
-        self.last_hits[slots], self.scores[slots] = physics.NOBODY, 0
+        self.bodies[matches], self.frames[matches] = bodies, frames
+        self.last_hits[matches], self.scores[matches] = physics.NOBODY, 0
         return frames
 
     def _advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -56,8 +61,8 @@ class BatchedTennis(BatchedEnv):
 
     def _infos(self, dones: np.ndarray) -> Infos:
         infos: Infos = [{"agent_rewards": rewards} for rewards in self._rewards]
-        for slot in dones.nonzero()[0].tolist():
-            infos[slot].update(self.score_entries(slot))
+        for match in dones.nonzero()[0].tolist():
+            infos[match].update(self.score_entries(match))
         return infos
 
     def score_entries(self, match: int) -> dict[str, Any]:
@@ -68,12 +73,16 @@ class BatchedTennis(BatchedEnv):
         """Each match's score so far."""
         return self.scores.max(1)
 
-    def _draw(self, slot: int) -> np.ndarray:
-        return draw(self.bodies[slot])
+    def _draw(self, match: int) -> np.ndarray:
+        return draw(self.bodies[match])
 
 
 class TennisEnv(SingleEnv):
-    """`sb3_arena/Tennis-v0`: one match, with both agents' observations and actions stacked."""
+    """`sb3_arena/Tennis-v0`: one match, with both agents' observations and actions stacked.
+
+    :param render_mode: "human" opens a window, and "rgb_array" makes `render` return a picture.
+    :param ball_velocity: observe the ball's velocity where the Udacity build repeats the racket's.
+    """
 
     n_agents = 2
     symmetry = MIRROR

@@ -11,7 +11,11 @@ from sb3_arena.envs.tennis.env import MIRROR, BatchedTennis
 
 
 class ParallelTennis(ParallelEnv):
-    """`sb3_arena/Tennis-v0`, which takes the keyword arguments, with an entry for each racket."""
+    """`sb3_arena/Tennis-v0` with an entry for each racket.
+
+    :param render_mode: "human" opens a window, and "rgb_array" makes `render` return a picture.
+    :param kwargs: `ball_velocity` and `max_episode_steps`, as for `gymnasium.make`.
+    """
 
     metadata = {  # noqa: RUF012
         "name": "tennis_v0",
