@@ -1,6 +1,7 @@
 """AgileRL's MATD3 on an MPE game, with the settings of its speaker-listener tutorial.
 
-AgileRL pins an older PettingZoo, so this runs in an environment of its own, with `agilerl`, `mpe2` and `psutil`:
+AgileRL pins an older PettingZoo, so this runs in an environment of its own, with `agilerl==2.58.0`, `mpe2`, `psutil`
+and `peft`, which it imports without declaring it:
 
     python -m benchmarks.agilerl_peer simple_speaker_listener_v4 simple_spread_v4
 """

@@ -42,6 +42,12 @@ def process_seconds(arguments: Sequence[str], repeats: int, **variables: str) ->
     return seconds(lambda: subprocess.run(call, check=True, capture_output=True, env=environment), repeats)
 
 
+def spread(values: Sequence[float], form: str = ",.0f") -> str:
+    """The median and, of several values, their range."""
+    median = f"{np.median(values):{form}}"
+    return median if len(values) == 1 else f"{median} ({min(values):{form}} to {max(values):{form}})"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 

@@ -1,4 +1,4 @@
-"""Single training runs on Tennis, each made to run in a process of its own, on one core."""
+"""Single training runs on Tennis, timed in CPU seconds."""
 
 import math
 import time
@@ -22,6 +22,7 @@ ENV_ID = "sb3_arena/Tennis-v0"
 SOLVED, WINDOW = 0.5, 100
 MAX_EPISODES = 3000
 PEER_SECONDS = 100
+NEAR_PERFECT, INTERVAL, MAX_STEPS = 2.5, 10_000, 100_000
 
 
 @dataclass
@@ -41,11 +42,11 @@ class Run:
 class UntilSolved(BaseCallback):
     def __init__(self, max_seconds: float = math.inf) -> None:
         super().__init__()
-        self.run, self.max_seconds, self.start = Run(), max_seconds, time.perf_counter()
+        self.run, self.max_seconds, self.start = Run(), max_seconds, time.process_time()
 
     def _on_step(self) -> bool:
         run = self.run
-        run.steps, run.seconds = self.num_timesteps, time.perf_counter() - self.start
+        run.steps, run.seconds = self.num_timesteps, time.process_time() - self.start
         for env in self.locals["dones"].nonzero()[0]:
             run.scores.append(self.locals["infos"][env]["episode"]["r"])
             run.solved = run.episodes >= WINDOW and np.mean(run.scores[-WINDOW:]) >= SOLVED
@@ -69,24 +70,25 @@ def configured_maddpg(seed: int, config_name: str) -> Run:
     return watcher.run
 
 
-class Evaluations(BaseCallback):
-    """The score over 100 fresh episodes, every `interval` steps."""
+def held(seed: int, settings: dict[str, Any]) -> tuple[int | None, float]:
+    """The steps after which the config first scores `NEAR_PERFECT`, and its score after twice as many.
 
-    def __init__(self, interval: int) -> None:
-        super().__init__()
-        self.interval, self.scores = interval, []
+    A run that never gets there has None, and its last score.
+    """
+    config = load_config("maddpg", ENV_ID).overlay({"n_timesteps": INTERVAL, **settings})
+    with Experiment(config, seed) as experiment:
+        model = experiment.learn()
 
-    def _on_step(self) -> bool:
-        if self.num_timesteps % self.interval == 0:
-            self.scores.append(score_of(self.model, ENV_ID, self.model.seed * 100 + len(self.scores)))
-        return True
+        def score() -> float:
+            return score_of(model, ENV_ID, seed * 10**6 + model.num_timesteps)
 
-
-def trained_on(seed: int, interval: int) -> list[float]:
-    evaluations = Evaluations(interval)
-    with Experiment(load_config("maddpg", ENV_ID), seed) as experiment:
-        experiment.learn(evaluations)
-    return evaluations.scores
+        while (last := score()) < NEAR_PERFECT:
+            if model.num_timesteps >= MAX_STEPS:
+                return None, last
+            model.learn(INTERVAL, reset_num_timesteps=False)
+        steps = model.num_timesteps
+        model.learn(steps, reset_num_timesteps=False)
+        return steps, score()
 
 
 class DecayingNoise(NormalActionNoise):

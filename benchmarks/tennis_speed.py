@@ -71,7 +71,7 @@ def updates() -> str:
             f"One actor and one critic of {LAYERS} on Tennis's joint observation and action, batches of {BATCH}, "
             "and both networks trained in every update, sampling included. MADDPG and SB3 have one thread; JAX may "
             "use both cores.",
-            table(("", "One update a call", "32 updates a call"), rows),
+            table(("Learner", "One update a call", "32 updates a call"), rows),
             f"Each at its best, MADDPG makes {over_sb3:.1f}x the updates of SB3 and {over_sbx:.2f}x those of SBX.",
         ]
     )
