@@ -112,6 +112,8 @@ def race() -> str:
             score = f"{scores.mean():.0f}" + f" ± {margin_of_error(scores):.0f}" * (tuner != UNTUNED)
             effort = f"{spent.mean():.1f}", f"{trials.mean():.0f}"
             rows.append((f"{env_id}, {steps:,} steps", tuner, *effort, score, f"{scores.min():.0f}"))
+    untuned = {row["env"]: row["score"] for row in RACES.find(tuner=UNTUNED)}
+    kept = [row["score"] == untuned[row["env"]] for row in RACES.find(tuner=OURS)]
     header = ["Each run", "Tuner", "CPU seconds", "Trials", "Winner's score", "Worst of the studies"]
     return f"""## Tuning: our tuner and rl_zoo3's
 
@@ -122,6 +124,10 @@ fresh seeds and its plots. rl_zoo3's `--optimize` then gets as many CPU seconds,
 from {FIRST_SEED}, and scored on 100 episodes for each. A row is the mean of {N_RACES} studies, with its 95% interval.
 
 {table(header, rows)}
+
+Ours keeps the shipped config unless a trial clearly beats it on fresh seeds, and it kept it in {sum(kept)} of {len(kept)} studies.
+rl_zoo3 takes the trial with the best single run. It fits fewer trials into the time largely because it collects garbage after
+each, which would not matter with longer runs.
 """
 
 
@@ -139,7 +145,8 @@ def speed() -> str:
 
 CPU seconds for the same search, without imports. Each trial trains CEM once, for {steps:,} steps on our simulator of
 {env_id}, and scores it on 40 episodes. The sampler is random, and nothing is pruned. Ours also makes up to 8 runs on fresh
-seeds and draws two plots. rl_zoo3 does neither here, and is the quicker wherever the ratio is below 1.
+seeds and draws two plots. rl_zoo3 does neither here. Much of its time is a garbage collection after each trial, so the
+gap narrows with longer runs.
 
 {table(["Trials", "`tune`", "rl_zoo3's `--optimize`", "Its time / ours"], rows)}
 """

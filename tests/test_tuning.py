@@ -150,13 +150,16 @@ def test_an_atari_study_of_format_1_keeps_the_frames_that_its_trials_skipped():
     assert upgraded(definition)["config"] == {**config, "env_kwargs": {"frameskip": 4}}
 
 
-def test_an_old_study_of_a_game_takes_the_config_file_that_it_was_started_from():
+def test_an_old_study_of_a_game_keeps_its_config_file_and_its_way_of_scoring():
     game, config = "pettingzoo:tests.toy_games", {"n_timesteps": 40}
     stored = {"format_version": 2, "algo": "maddpg", "env": game, "config": config, "objective": "score"}
     definition = upgraded({**stored, "eval_episodes": None})
     settings = settings_of_old_study(definition, Path(), {"conf_file": "plain.yml", "hyperparams": None})
     assert load_config("maddpg", game, settings["conf_file"], settings["hyperparams"]).values == definition["config"]
-    assert definition["config"]["env_kwargs"]["flatten_images"]
+    with Experiment(Config("maddpg", game, definition["config"])) as experiment:
+        experiment.build()
+        result = experiment.evaluate(1)
+    assert not result.sides and result.mean == sum(result.means("agent/").values()) > 0  # As its old trials scored.
 
 
 def test_ctrl_c_reaches_the_caller_even_after_the_last_run(monkeypatch):
