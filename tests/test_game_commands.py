@@ -72,6 +72,11 @@ def test_other_algorithms_play_themselves_and_resume_their_pool(cli, algo, setti
     assert snapshots[0]["timesteps"] == 0 and snapshots[-1]["timesteps"] >= 128
 
 
+def test_a_game_without_masks_is_refused_for_that_reason_in_self_play_too(cli):
+    error = cli("train --algo ppo_mask --env pettingzoo:mpe2.simple_push_v3 -params self_play:true", 1).err
+    assert "no action masks" in error
+
+
 def test_the_turn_based_config_learns_to_beat_random_play():
     with Experiment(load_config("reinforce", TICTACTOE, hyperparams={"n_timesteps": 8000}), seed=0) as experiment:
         experiment.learn()

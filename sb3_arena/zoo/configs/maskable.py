@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import sb3_contrib
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.vec_wrapper import TransparentWrapper
+from sb3_arena.envs.self_play import SelfPlay
 
 
 class MaskablePPO(sb3_contrib.MaskablePPO):
@@ -22,6 +23,8 @@ class MaskablePPO(sb3_contrib.MaskablePPO):
         super()._setup_model()
         if self.env is None or self.num_timesteps or (reader := MaskReader(self.env)).has_method:
             return
+        if self_play := unwrap_vec_wrapper(self.env, SelfPlay):  # It cannot be reset without a learner.
+            self_play.connect(self)
         if reader.read(self.env.reset()) is None:
             raise ValueError(
                 'The env gives no action masks. Give it an action_masks() method, or an "action_mask" in its infos '
