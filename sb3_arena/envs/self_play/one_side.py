@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_arena.common.masks import MASK_KEY
-from sb3_arena.common.multi_agent import agent_rewards, next_turn, roster_of, turn_in
+from sb3_arena.common.multi_agent import Turn, agent_rewards, next_turn, roster_of, turn_in
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.shared_view import SharedView
 from sb3_arena.envs.players import as_player, merge_actions
@@ -252,7 +252,7 @@ class OneSide(VecEnv):
         self.matches.load_state_dict(state["matches"])  # type: ignore[attr-defined]
         self.opponents.load_state_dict(state["opponents"])
         if isinstance(self._table, _InStep):
-            self._table.observations, self._table.turn = state["seen"][0], self._table.turn._make(state["seen"][1:])
+            self._table.observations, self._table.turn = state["seen"][0], Turn(*state["seen"][1:])
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return self.matches.get_images()

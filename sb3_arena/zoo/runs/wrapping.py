@@ -61,7 +61,7 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
             env, wrappers = _wrapped(env, config.vec_env_wrappers), wrappers[len(config.vec_env_wrappers) :]
             if not training:  # An evaluation seats the model and its opponents on the game itself.
                 return env
-            env = SelfPlay(env, **config.self_play)
+            env = SelfPlay(env, **(config.self_play or {}))
         if training and not issubclass(config.algorithm, ArenaAlgorithm):
             env = _FiniteCheck(env)
         return config.algorithm._wrap_env(_wrapped(env, wrappers))
