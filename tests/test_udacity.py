@@ -47,6 +47,7 @@ gym.register("Ramp-v0", Ramp, reward_threshold=70.5, disable_env_checker=True)
 def test_the_rule_by_hand():
     assert solving_episode([9] * 99, 1) is None
     assert solving_episode([0.1] * 100, 0.1) == 100
+    assert solving_episode([float(np.float32(0.7))] * 100, 0.7) == 100  # It is 0.69999999.
     assert solving_episode([0] * 100 + [1] * 50 + [0] * 200, 0.5) == 150
     assert episode_scores([1, 3, 5, 9, 4], 2).tolist() == [2, 7]
     assert verdict(range(1, 131), 70.5).startswith("Solved at episode 120: episodes 21 to 120 averaged 70.5.")

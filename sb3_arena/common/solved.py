@@ -11,8 +11,8 @@ from sb3_arena.common.checks import check_count, check_number
 from sb3_arena.common.monitor import EpisodeMonitor, has_monitor
 
 WINDOW = 100
-# A mean that is exactly the threshold on paper may fall short of it in floating point.
-_ROUNDING = 1e-9
+# A mean that is exactly the threshold on paper may fall short of it, as rewards are float32.
+_ROUNDING = 1e-6
 
 
 def _declared(env: VecEnv, name: str) -> Any:
