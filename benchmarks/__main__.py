@@ -30,7 +30,7 @@ BENCHMARKS = [
     "self_play.games",
     "self_play.algorithms",
     "unity.overhead",
-    "unity.learning",
+    "export.speed",
     "commands.speed",
     "corners.sweep",
     "startup.scripts",

@@ -227,6 +227,10 @@ def run_actor(actor, observations, activation):
             Config("td3", "Pendulum-v1", {"n_timesteps": 99, "buffer_size": 10, "normalize": True}),
             lambda actors, x: 2 * run_actor(actors[0], x, th.relu).tanh(),
         ),
+        (
+            Config("dqn", "CartPole-v1", {"n_timesteps": 10, "buffer_size": 10}),
+            lambda actors, x: run_actor(actors[0], x, th.relu).argmax(1),
+        ),
         (PONG, lambda actors, x: run_actor(actors[0], x, th.relu)[:, 0] > 0),
         *(
             (

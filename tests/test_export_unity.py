@@ -22,6 +22,7 @@ from sb3_arena.common.seeding import derive_seed
 from sb3_arena.envs import AgentsAsSlots, SelfPlay, UnityVecEnv
 from sb3_arena.envs.players import ModelPlayer
 from sb3_arena.envs.unity import UnityAgent, unity_agents
+from sb3_arena.envs.unity.layout import make_roster
 from sb3_arena.reinforce import MlpPolicy
 from sb3_arena.zoo import check_unity_model, export
 from tests.test_export import Branching
@@ -313,14 +314,14 @@ def scores_of_files(path, n_episodes):
 
 def scores_of_model(model, env, n_episodes):
     """The same episodes, played through the env."""
-    scores, is_match = defaultdict(list), len(env.roster) > 1
+    scores, is_match = defaultdict(list), env.has_attr("roster")
     player = is_match and ModelPlayer(env.roster, model, np.random.default_rng(0), deterministic=True)
     env.seed(0)
     observations = env.reset()
     while sum(map(len, scores.values())) < n_episodes:
-        masks, everyone = env.action_masks(), np.ones((env.num_envs, len(env.roster)), bool)
+        masks = env.action_masks()
         if is_match:
-            actions = player.act(observations, masks, everyone)
+            actions = player.act(observations, masks, np.ones((env.num_envs, env.n_agents), bool))
         else:
             has_choices = not isinstance(env.action_space, spaces.Box)
             actions = model.predict(observations, deterministic=True, action_masks=masks if has_choices else None)[0]
@@ -373,6 +374,18 @@ def test_each_behaviour_gets_a_file_that_plays_as_its_agents_do(stand_in, game, 
     scores = scores_of_files(path, 36)
     assert scores == scores_of_model(model, env, 36)
     assert len(set(scores[names[0]])) > 1
+
+
+@pytest.mark.parametrize(
+    ("shared", "stems"), [(True, ["Walker_red", "Walker_blue"]), (False, ["Walker_0", "Walker_1", "Walker_blue"])]
+)
+def test_actors_of_one_behaviour_are_told_apart(shared, stems):
+    agents = [replace(CONTINUOUS, team=team) for team in ("red", "red", "blue")]
+    roster = make_roster(agents, None, "joined")
+    env = Probe(roster.observation_space, labelled(roster.action_space, behaviors=[*map(asdict, agents)]))
+    env.roster = roster
+    files = export(MADDPG("MlpPolicy", env, shared_actor=shared), format="unity").files
+    assert {file.stem for file in files} == set(stems)
 
 
 def test_a_model_that_moves_a_whole_match_at_once_is_refused():

@@ -418,7 +418,8 @@ raise KeyboardInterrupt
 def test_tennis_has_the_spaces_of_the_simulator(tmp_path, protocol):
     simulator = make_vec_env("sb3_arena/Tennis-v0")
     path = build(tmp_path, protocol=protocol, game="tennis", size=3, shuffle=True, new_ids=True)
-    with closing(make_vec_env(f"unity:{path}", seed=0, env_kwargs={"agents_per_match": 2})) as env:
+    with closing(make_vec_env(f"unity:{path}", seed=0, env_kwargs={"agents_per_match": "auto"})) as env:
+        assert env.get_attr("reward_threshold", 0) == [0.5 if protocol == "API-4" else None]
         assert (env.num_envs, env.observation_space) == (3, simulator.observation_space)
         assert env.action_space == simulator.action_space
         assert env.get_attr("symmetry", 0) == [Symmetry(agents=(1, 0)) if protocol == "API-4" else None]

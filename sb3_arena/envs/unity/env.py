@@ -139,9 +139,9 @@ class UnityVecEnv(VecEnv):
         score_rule = match_score or udacity.SCORE_RULES.get(project, "sum")
         self._follow_the_course(project, score_rule)
         if self._is_match:
-            self.n_agents = size
+            self.n_agents, self.roster = size, self._layout.roster
         # Agents of different behaviours in one team, and in no group, may have nothing to do with each other.
-        play_together = isinstance(agents_per_match, int) or self.roster.has_rivals
+        play_together = isinstance(agents_per_match, int) or self._layout.roster.has_rivals
         self._episodes = Episodes(self._stage, self._layout, score_rule, play_together and not matches)
         super().__init__(self._episodes.n_envs, self._layout.observation_space, self._layout.action_space)
         self._actions_shape = (self.num_envs, *(self.action_space.shape or ()))
@@ -157,9 +157,9 @@ class UnityVecEnv(VecEnv):
             pictures = byte_sensors(kind.behavior.sensor_shapes, uint8_pictures)
             other_names = tuple(sorted(set(map(base_name, alike))))
             agents.append(UnityAgent(name, f"team_{kind.team}", *kind.behavior, pictures, other_names))
-        self.roster = make_roster(agents, teams, form)
-        team_of = {position: team for team, own in self.roster.teams.items() for position in own}
-        self._layout = Layout([replace(x, team=team_of[i]) for i, x in enumerate(agents)], self.roster, form)
+        roster = make_roster(agents, teams, form)
+        team_of = {position: team for team, own in roster.teams.items() for position in own}
+        self._layout = Layout([replace(x, team=team_of[i]) for i, x in enumerate(agents)], roster, form)
 
     def _follow_the_course(self, project: str, score_rule: str) -> None:
         if project == "Tennis":

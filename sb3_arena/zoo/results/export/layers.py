@@ -78,7 +78,7 @@ class PlainNetwork(nn.Module):
     def forward(self, rows: th.Tensor) -> th.Tensor:
         for scaling in self.scalings:
             rows = scaling.apply(rows)
-        return self.run(rows, self.layers)
+        return self.run(rows.float(), self.layers)
 
     def run(self, values: th.Tensor, layers: Sequence[Layer]) -> th.Tensor:
         for depth, layer in enumerate(layers):

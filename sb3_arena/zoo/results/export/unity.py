@@ -41,13 +41,19 @@ def unity_files(agent: Agent, file: Path | None, folder: Path) -> Files:
 
 
 def _paths(actors: list[Actor], file: Path | None, folder: Path) -> list[Path]:
-    names, labels = [actor.agents[0].name for actor in actors], [actor.label for actor in actors]
-    if file is not None or not all(names):
-        return with_labels(
-            file or folder / "unity_policy.onnx", names if len({*names} - {""}) == len(names) else labels
-        )
-    stems = [name if names.count(name) == 1 else label for name, label in zip(names, labels, strict=True)]
-    return [folder / f"{stem}.onnx" for stem in file_names(stems)]
+    labels = [_label(actor, actors) for actor in actors]
+    if file is None and all(actor.agents[0].name for actor in actors):
+        return [folder / f"{stem}.onnx" for stem in file_names(labels)]
+    return with_labels(file or folder / "unity_policy.onnx", labels)
+
+
+def _label(actor: Actor, actors: list[Actor]) -> str:
+    """The plainest that tells it from the others: its behaviour, that and its team, or its name in the roster."""
+    own = actor.agents[0]
+    namesakes = [other.agents[0] for other in actors if other is not actor and other.agents[0].name == own.name]
+    if not own.name or any(other.team == own.team for other in namesakes):
+        return actor.label
+    return f"{own.name}_{own.team}" if namesakes else own.name
 
 
 def _described(actor: Actor) -> str:
