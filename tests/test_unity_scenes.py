@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from gymnasium import spaces
 
+from sb3_arena import MADDPG
 from sb3_arena.envs import UnityVecEnv
 from sb3_arena.envs.unity import player, unity_agents
 from sb3_arena.zoo import Experiment, load_agent, load_config
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The stand-in is
     ("game", "flags", "least"),
     [
         ("DungeonEscape", "--algo reinforce -n 2000", 1.4),
-        ("WallJump", "--algo maddpg -n 800 -params learning_starts:200", 0.6),
+        ("WallJump", "--algo reinforce -n 800", 0.8),
         ("Match3", "--algo reinforce -n 1000", 3),
     ],
 )
@@ -106,6 +107,7 @@ def test_an_agent_keeps_its_env_when_its_behaviour_changes(tmp_path):
             observations, rewards, dones, _ = env.step(np.array([[1, 0, 0, is_big] for is_big in observations[:, 1]]))
             assert rewards.all() and dones.all()
         assert (env.num_envs, env.agent_ids, walls) == (3, ids, {0, 1})
+        assert MADDPG("MlpPolicy", env).predict(observations)[0].shape == (3, 4)
 
 
 def test_raw_play_scores_as_the_rules_say(tmp_path):

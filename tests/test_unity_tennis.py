@@ -19,9 +19,9 @@ def test_maddpg_learns_in_the_udacity_build_and_plays_on_in_the_simulator(cli, t
     run = "logs/maddpg/unity-Tennis_1"
     # Random play scores 0.02.
     assert pd.read_csv(f"{run}/0.monitor.csv", skiprows=1)["r"].tail(40).mean() > 0.06
-    assert (
-        json.loads(cli(f"evaluate {run} --env sb3_arena/Tennis-v0 --max-episode-steps 100 --json").out)["mean"] > 0.06
-    )
+    scores = json.loads(cli(f"evaluate {run} --env sb3_arena/Tennis-v0 --max-episode-steps 100 --json").out)
+    assert scores["mean"] > 0.06
+    assert "Wrote hand_in/checkpoint_critic.pth" in cli("export --format udacity -o hand_in").out
 
 
 def test_a_model_from_the_simulator_plays_in_the_udacity_build(cli, tmp_path):

@@ -47,6 +47,8 @@ unity:Tennis:
     match_score: max
     symmetry: {agents: [1, 0]}
     no_graphics: true
+  # The critic is laid out as in Udacity's course, so that `export --format udacity` can write it.
+  policy_kwargs: {action_layer: 1, layer_norm: false}
 
 # These were not tuned on real Unity. Each of Reacher's twenty arms is a parallel env.
 unity:Reacher: &reacher
@@ -57,7 +59,6 @@ unity:Reacher: &reacher
   updates_per_step: 0.05
   noise_half_life: 200000
   env_kwargs: {no_graphics: true}
-  # The critic is laid out as in Udacity's course, so that `export --format udacity` can write it.
   policy_kwargs: {net_arch: [128, 128], action_layer: 1, layer_norm: false}
 
 # Both builds are called Reacher. This section serves the one with one arm, in a folder called Reacher_One.

@@ -137,12 +137,15 @@ class Casting:
             scene.send_reset()
         seatings, played = [], []
         for scene in scenes:
-            census = Census(scene, self._census_steps, awaited, awaited_ids)
+            # The course's builds list all their agents at once. Idle steps would spoil Tennis's first episode, since a
+            # reset leaves the ball where it is.
+            n_steps = 0 if project_of(scene.behaviors) else self._census_steps
+            census = Census(scene, n_steps, awaited, awaited_ids)
             names = self.playing_in(scene)
             if no_graphics and census.has_blank_camera(names):
                 raise ValueError("This scene has cameras, which see nothing with no_graphics=True. Leave it out.")
             seatings.append(Seating(scene, *self._line_up(scene, census, names), self._names, bool(self._matches)))
-            if self._census_steps or not seatings[-1].read(census.last_report):
+            if n_steps or not seatings[-1].read(census.last_report):
                 played.append(seatings[-1])
         stage = Stage(seatings, timeout)
         stage.reset(played)

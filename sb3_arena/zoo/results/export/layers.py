@@ -1,6 +1,7 @@
 """A policy as nothing but dense layers, and the folding of its input scaling into the first of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,7 +22,7 @@ from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.networks.layers import has_hooks
 from sb3_arena.networks.mlp import Mlp
 from sb3_arena.networks.pixels import PixelLayer
-from sb3_arena.networks.policies import DensePolicy
+from sb3_arena.networks.policies import DensePolicy, StochasticPolicy
 from sb3_arena.reinforce.pong_policy import PongPolicy
 from sb3_arena.zoo.results.export.samples import take_samples
 from sb3_arena.zoo.runs.agent_base import Agent
@@ -31,7 +32,7 @@ Layer = tuple[th.Tensor, th.Tensor]
 
 # An input that varies by less than this share of its mean only flickers with rounding.
 _FLICKER = 1e-5
-# Folded layers may give other outputs, by more than this much, for up to this share of the observations.
+# Folded layers may give other actions, by more than this much, for up to this share of the observations.
 _TOLERANCE, _MOST_DIFFERING = 0.05, 0.05
 
 
@@ -104,12 +105,12 @@ class PlainNetwork(nn.Module):
         mean, scale, *_ = self.whole_scaling()
         return _FLICKER * abs(mean) * scale > 1
 
-    def share_changed_by_folding(self, rows: np.ndarray) -> float:
-        """Of these flattened observations of the model, the share for which the folded layers give other outputs."""
+    def share_changed_by_folding(self, rows: np.ndarray, act: Callable[[th.Tensor], th.Tensor]) -> float:
+        """Of these flattened observations of the model, the share on which the folded layers `act` otherwise."""
         own = rows[:, self.columns]
         steady = np.where(self._flickers(), self.whole_scaling().mean, own)
-        outputs, folded = self(th.tensor(steady).double()), self.run(th.tensor(own), self.folded())
-        return 1 - th.isclose(folded, outputs, _TOLERANCE, _TOLERANCE).all(1).float().mean().item()
+        actions, folded = act(self(th.tensor(steady).double())), act(self.run(th.tensor(own), self.folded()))
+        return 1 - th.isclose(folded, actions, _TOLERANCE, _TOLERANCE).all(1).float().mean().item()
 
 
 def _own_copy(tensor: th.Tensor) -> th.Tensor:
@@ -137,13 +138,25 @@ def check_folding(agent: Agent, actors: Sequence[PlainNetwork]) -> str:
     if not are_real:
         return "With no env to play, nothing has shown that the model's clipping of far-out inputs can be left out."
     rows = flatten(parts.get("", parts), agent.model.observation_space).astype(np.float32)
-    share = max(actor.share_changed_by_folding(rows) for actor in actors)
+    share = max(actor.share_changed_by_folding(rows, partial(_as_actions, agent.model.policy)) for actor in actors)
     if share > _MOST_DIFFERING:
         raise ValueError(
             f"Plain layers would not play as this model does: they cannot clip its inputs, which matters in "
             f"{share:.0%} of the observations that it meets. Train it for longer, or export it with --format onnx."
         )
     return f"The layers act as the model does in {1 - share:.1%} of {len(rows)} observations that it met."
+
+
+def _as_actions(policy: BasePolicy, outputs: th.Tensor) -> th.Tensor:
+    """Drop what cannot change the action: by how much the best option leads, or how far a value overshoots."""
+    space = policy.action_space
+    if isinstance(space, spaces.Discrete):
+        return (outputs > 0 if outputs.shape[1] == 1 else outputs == outputs.amax(1, keepdim=True)).float()
+    if not isinstance(space, spaces.Box) or not space.is_bounded():
+        return outputs
+    if isinstance(policy, StochasticPolicy):
+        return outputs.clamp(-1, 1)
+    return outputs.tanh() if policy.squash_output else outputs
 
 
 def wrapper_scalings(agent: Agent) -> list[Scaling] | None:
