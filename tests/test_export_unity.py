@@ -164,6 +164,17 @@ def test_a_model_from_elsewhere_has_one_sensor(seen, actions, sensor, branches):
     assert f"one sensor of shape {list(sensor)}" in str(result)
 
 
+def test_pongs_policy_reads_a_camera():
+    model = scrambled(
+        REINFORCE("PongPolicy", Probe(spaces.Box(0, 255, (1, 8, 8), np.uint8), spaces.Discrete(2)), seed=0)
+    )
+    export(model, format="unity")
+    pictures = np.random.default_rng(0).integers(2, size=(40, 1, 8, 8), dtype=np.uint8)
+    expected = model.predict(255 * pictures, deterministic=True)[0]
+    found = run("unity_policy.onnx", [pictures], np.ones((40, 2)))["deterministic_discrete_actions"]
+    assert found.ravel().tolist() == expected.tolist() and expected.std() > 0
+
+
 def test_an_input_that_barely_varies_is_standardised_exactly():
     model = scrambled(CEM("MlpPolicy", "Pendulum-v1", seed=0))
     rows = np.random.default_rng(0).normal([0, 0, 0.5], [1, 1, 5e-8], (100, 3)).astype(np.float32)

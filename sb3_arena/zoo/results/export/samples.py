@@ -95,11 +95,14 @@ def random_masks(sizes: list[int] | tuple[int, ...], rng: np.random.Generator) -
     return masks
 
 
+def as_parts(rows: np.ndarray, space: spaces.Space) -> dict[str, np.ndarray]:
+    """Flattened observations -> their parts by key, in the shapes and types that an env gives."""
+    return {key: part.astype(by_key(space)[key].dtype) for key, part in by_key(unflatten(rows, space)).items()}
+
+
 def _drawn(agent: Agent) -> Samples:
     model, rng, masks = agent.model, np.random.default_rng(0), None
-    part_spaces = by_key(model.observation_space)
-    observations = unflatten(random_rows(agent, rng), model.observation_space)
-    parts = {key: part.astype(part_spaces[key].dtype) for key, part in by_key(observations).items()}
+    parts = as_parts(random_rows(agent, rng), model.observation_space)
     # Of SB3's algorithms, those that take masks at all cannot do without.
     if takes_masks(model) and getattr(model, "expects_masks", MASK_KEY not in parts):
         roster = getattr(model, "roster", None)

@@ -8,12 +8,11 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_arena.common.action_parts import ActionParts
-from sb3_arena.common.features import unflatten
 from sb3_arena.envs.players import ModelPlayer, takes_masks
 from sb3_arena.envs.unity.description import UnityAgent
 from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.results.export.files import Files, file_names, with_labels
-from sb3_arena.zoo.results.export.samples import N_SAMPLES, predict, random_masks, random_rows
+from sb3_arena.zoo.results.export.samples import N_SAMPLES, as_parts, predict, random_masks, random_rows
 from sb3_arena.zoo.results.export.tracing import Inputs, UntraceableError, checked_difference, record_graph, run_graph
 from sb3_arena.zoo.results.export.unity_actors import Actor, UnityModule, find_actors, has_channels_last
 from sb3_arena.zoo.results.export.unity_graph import finish_graph
@@ -117,7 +116,8 @@ def _as_observations(rows: np.ndarray, own: UnityAgent, agent: Agent) -> Any:
     """In Unity's own shapes where they are known, as SB3 may have transposed the model's."""
     space = agent.model.observation_space
     is_flattened = isinstance(space, spaces.Box) and len(space.shape) != 3
-    return unflatten(rows, space if is_flattened or not own.name else own.observation_space)
+    parts = as_parts(rows, space if is_flattened or not own.name else own.observation_space)
+    return parts.get("", parts)
 
 
 def _in_match(agent: Agent, actor: Actor, rows: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
