@@ -186,9 +186,8 @@ def test_an_input_that_barely_varies_is_standardised_exactly():
 
 @pytest.mark.parametrize(("shared", "names"), [(True, ["a.onnx"]), (False, ["a_agent_0.onnx", "a_agent_1.onnx"])])
 def test_there_is_a_file_for_each_distinct_actor(shared, names):
-    model = scrambled(
-        MADDPG("MlpPolicy", "sb3_arena/Tennis-v0", shared_actor=shared, learning_starts=98, seed=0).learn(100), 0.1
-    )
+    model = MADDPG("MlpPolicy", "sb3_arena/Tennis-v0", shared_actor=shared, learning_starts=90, seed=0)
+    scrambled(model.learn(100), 0.1)
     assert [path.name for path in export(model, "a.onnx", "unity").files] == names
     observations = model.get_env().reset()
     for agent, name in enumerate(names * (1 + shared)):

@@ -236,8 +236,8 @@ def test_an_actor_with_no_such_form_is_refused(make, message):
 def test_the_settings_that_a_refusal_names_mend_it(cli, run, status):
     pytest.importorskip("matplotlib")
     train = f"train {run} -n 290 --seed 0 --eval-freq -1 --verbose 0"
-    cli(train if status else f"{train} -params policy_kwargs.layer_norm:true")
-    remedy = re.search(r"-params( \w+\.\w+:[^ ]+[^ ,])+", "".join(cli("export --format udacity -o first", status)))[0]
+    cli(train)
+    remedy = re.search(r"-params( \w+\.\w+:[^ ]*[^ ,])+", "".join(cli("export --format udacity -o first", status)))[0]
     cli(f"{train} {remedy}")
     second = cli("export --format udacity -o second --threshold 3").out
     assert "-params" not in second and "The threshold is 3" in second

@@ -95,7 +95,7 @@ def _course_actors(agent: Agent) -> list[PlainNetwork]:
             raise _NoCourseForm("actor", "the env's actions do not run from -1 to 1", remedy)
     depth, activation = len(actors[0].layers) - 1, type(actors[0].activation)
     if (depth, activation) != (2, nn.ReLU):
-        reason = f"that has 2 hidden layers with ReLU, and this has {depth} with {activation.__name__}"
+        reason = f"it needs 2 hidden layers with ReLU, and this has {depth} with {activation.__name__}"
         raise _NoCourseForm("actor", reason, f"Train with {_TWO_RELU_LAYERS}, or export with --format pth")
     return actors
 
@@ -113,7 +113,7 @@ def _course_critics(agent: Agent) -> list[list[Layer]]:
         raise _NoCourseForm("critic", "it is not one stock network over like agents", "Train with one kind of critic")
     stack = critic.q.linear_layers()
     if critic.q.layer_norm or critic.q.joining_layer != 1 or len(stack) != 3:
-        reason = "that has 2 hidden layers, takes the action in the second, and has no layer norm"
+        reason = "it needs 2 hidden layers, the action in the second, and no layer norm"
         raise _NoCourseForm("critic", reason, f"Train with {_COURSE_CRITIC} and two layers in net_arch")
 
     roster, critics = policy.roster, []
