@@ -34,12 +34,12 @@ def command(words: str, repeats: int = 1) -> float:
 
 def training() -> Iterator[Row]:
     yield "`train --help`", command("sb3_arena train --help", 3), "rl_zoo3", command("rl_zoo3.train --help")
-    for steps in 2_048, 20_480:
+    for steps in 1_536, 15_360:
         ours, zoo = (
             command(f"{program} {PPO_FLAGS} -n {steps}") for program in ("sb3_arena train", "rl_zoo3.train -f zoo")
         )
         yield f"`train` with rl_zoo3's PPO config, {steps:,} steps", ours, "rl_zoo3", zoo
-    ours = command(f"sb3_arena train --resume {OUR_RUN} -n {20_480 + 256}")
+    ours = command(f"sb3_arena train --resume {OUR_RUN} -n {15_360 + 256}")
     zoo = command(f"rl_zoo3.train {PPO_FLAGS} -f zoo -n 256 -i {ZOO_RUN}/CartPole-v1.zip")
     yield "`train --resume` of that run, for one rollout", ours, "rl_zoo3's `-i`", zoo
 
@@ -137,7 +137,7 @@ def checkpoints() -> Iterator[Row]:
     """SB3 neither writes atomically nor waits for the disk."""
     with Experiment(Config("sac", "Pendulum-v1", {"n_timesteps": 5_000, "learning_starts": 5_000})) as experiment:
         model, path = experiment.learn(), Path("checkpoint.zip")
-        saving = seconds(lambda: write_agent(path, model, {}, with_replay=True))
+        saving = seconds(lambda: write_agent(path, model, {"statistics": {}}, with_replay=True))
         their_saving = seconds(lambda: (model.save("sac"), model.save_replay_buffer("buffer")))
         loading = seconds(lambda: read_replay(path, experiment.load(path, for_training=True)))
         their_loading = seconds(lambda: SAC.load("sac", experiment.env).load_replay_buffer("buffer"))
