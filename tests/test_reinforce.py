@@ -175,6 +175,15 @@ def test_only_a_large_network_gets_threads(width, n_threads):
     assert seen[-1] == n_threads
 
 
+@pytest.mark.parametrize(("length", "batch_size"), [(100, 8), (1000, 40)])
+def test_batches_grow_with_a_large_update(length, batch_size):
+    sizes = []
+    model = REINFORCE("MlpPolicy", Probe(length=length), batch_size=8, gradient_steps=1)
+    model.policy.value_net.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    model.learn(length)
+    assert sizes[-1] == batch_size
+
+
 def test_with_no_weight_on_the_value_loss_no_value_steers():
     model = REINFORCE("MlpPolicy", "CartPole-v1", vf_coef=0)
     assert (model.baseline, model.gae_lambda) == ("mean", 1)

@@ -5,10 +5,12 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch as th
 from torch import nn
 
 from sb3_arena.common.checks import check_choice, check_layers, hidden_layers
+from sb3_arena.common.threads import blas_threads, threads_for
 from sb3_arena.networks.layers import (
     ACTIVATIONS,
     Activation,
@@ -132,7 +134,15 @@ class Mlp(nn.Sequential):
             return lambda *inputs: Pass(layers, Activation(activation), self.layer_norm, self.joining_layer).forward(
                 *inputs
             )
-        return lambda values: run_layers(values, layers, activation)
+
+        def run(values: np.ndarray) -> np.ndarray:
+            if len(values) <= 32:
+                return run_layers(values, layers, activation)
+            # numpy would share even small products, and on a busy machine wait milliseconds for its other thread.
+            with blas_threads(threads_for(len(values) * sum(weights.size for weights, _ in layers))):
+                return run_layers(values, layers, activation)
+
+        return run
 
     def forward(self, inputs: th.Tensor, joining: th.Tensor | None = None) -> th.Tensor:
         if inputs.is_cpu and inputs.dtype is th.float32 and _is_eager(inputs) and (parts := self._parts()):

@@ -39,4 +39,4 @@ def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> No
 
 
 def upgrade_format_2(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
-    entries.update(novelty_coef=0.0)
+    entries.update(novelty_coef=0.0, least_batch_share=0.0)

@@ -82,6 +82,8 @@ class REINFORCE(ArenaAlgorithm):
     :param max_ratio: the cap on an importance ratio.
     :param min_revalued_weight: stored steps that weigh less keep their last advantage, which saves time.
     :param mask_coef: the weight of the loss that teaches the network an env's action masks.
+    :param least_batch_share: a batch grows beyond `batch_size` to hold this share of the new steps. Hundreds of
+        parallel envs then cost no more gradient steps than a few.
     """
 
     kind = "REINFORCE"
@@ -137,6 +139,7 @@ class REINFORCE(ArenaAlgorithm):
         max_ratio: float = 3.0,
         min_revalued_weight: float = 0.55,
         mask_coef: float = 0.5,
+        least_batch_share: float = 0.04,
     ) -> None:
         policy_class: Any = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
         self.baseline = "none" if baseline is None else "mean" if baseline == "value" and vf_coef == 0 else baseline
@@ -177,6 +180,7 @@ class REINFORCE(ArenaAlgorithm):
         self.max_ratio = max_ratio
         self.min_revalued_weight = min_revalued_weight
         self.mask_coef = mask_coef
+        self.least_batch_share = least_batch_share
         self._check_settings()
         super().__init__(
             policy,
@@ -196,7 +200,7 @@ class REINFORCE(ArenaAlgorithm):
     def _check_settings(self) -> None:
         if not callable(self.learning_rate):
             check_number("learning_rate", self.learning_rate, least=0)
-        for name in "gamma", "min_revalued_weight", "alive_bonus_share":
+        for name in "gamma", "min_revalued_weight", "alive_bonus_share", "least_batch_share":
             check_number(name, getattr(self, name), least=0, most=1)
         for name in "steps_growth", "clip_range", "ent_coef", "vf_coef", "logit_coef", "novelty_coef", "mask_coef":
             check_number(name, getattr(self, name), least=0)
@@ -365,7 +369,7 @@ class REINFORCE(ArenaAlgorithm):
         self.trust_region.set_learning_rate(policy.optimizer, learning_rate)
         self.logger.record("train/learning_rate", learning_rate * self.trust_region.lr_factor)
 
-        batch_size = self.batch_size or max(len(new["rows"]), 256)
+        batch_size = max(self.batch_size or max(len(new["rows"]), 256), int(self.least_batch_share * len(new["rows"])))
         n_batches = self.gradient_steps or round(max(len(new["rows"]) / batch_size, 1) / (1 - self.episode_decay))
         with threads_sized_for(batch_size * policy.work_per_row), self.trust_region.around(policy, new, self.target_kl):
             self._take_gradient_steps(batch_size, n_batches)
