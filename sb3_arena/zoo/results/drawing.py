@@ -11,7 +11,7 @@ from sb3_arena.zoo.results.curves import Curve, mean_and_interval
 # A dollar sign in a label is just that.
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
-#: The first seven are Okabe and Ito's, which colour-blind readers can tell apart.
+#: The first six are Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = {
     "cem": "#e69f00",
     "reinforce": "#0072b2",

@@ -51,7 +51,7 @@ def group_seeds(runs: Iterable[RunFolder], left_out: LeftOut) -> list[Group]:
             left_out[seeds[seed].path] = f"{run.path} has the same settings and seed."
         seeds[seed] = run
 
-    on_env = defaultdict(list)
+    on_env: dict[str, list[dict[str, str]]] = defaultdict(list)
     for (env, _), variants in found.items():
         on_env[env] += [settings for settings, _ in variants.values()]
     groups = []
@@ -90,7 +90,7 @@ def _settings_of(run: RunFolder, arguments: dict[str, Any]) -> dict[str, str]:
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat.update((f"{key}.{inner}", entry) for inner, entry in _flat(value).items())
