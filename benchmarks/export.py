@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3 import SAC
+from stable_baselines3 import TD3
 
 from benchmarks.harness import FIRST_SEED, table
 from sb3_arena.zoo import export
@@ -40,26 +40,17 @@ def command_seconds(*arguments: Any) -> float:
     return sum(os.times()[2:4]) - start
 
 
-class Deterministic(th.nn.Module):
-    def __init__(self, actor: th.nn.Module) -> None:
-        super().__init__()
-        self.actor = actor
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.actor(observations, deterministic=True)
-
-
-def torch_export(model: SAC, dynamo: bool) -> None:
+def torch_export(model: TD3, dynamo: bool) -> None:
     with warnings.catch_warnings(action="ignore"):
         file: Any = None if dynamo else io.BytesIO()
-        th.onnx.export(Deterministic(model.actor).eval(), (th.zeros(1, 2),), file, dynamo=dynamo, verbose=False)
+        th.onnx.export(model.actor, (th.zeros(1, 2),), file, dynamo=dynamo, verbose=False)
 
 
 def speed() -> str:
     th.set_num_threads(1)
     columns, header = [], ["Export"]
     for width in WIDTHS:
-        model = SAC("MlpPolicy", ENV_ID, buffer_size=1, policy_kwargs={"net_arch": [width] * 2}, seed=FIRST_SEED)
+        model = TD3("MlpPolicy", ENV_ID, buffer_size=1, policy_kwargs={"net_arch": [width] * 2}, seed=FIRST_SEED)
         header.append(f"Two layers of {width}")
         with tempfile.TemporaryDirectory() as folder:
             model.save(path := Path(folder, "model.zip"))
@@ -69,13 +60,13 @@ def speed() -> str:
             }
             times["`torch.onnx.export`"] = cpu_seconds(partial(torch_export, model, True))
             times["`torch.onnx.export(dynamo=False)`"] = cpu_seconds(partial(torch_export, model, False))
-            command = "-m", "sb3_arena", "export", path, "--algo", "sac", "--format", "unity"
+            command = "-m", "sb3_arena", "export", path, "--algo", "td3", "--format", "unity"
             times["`sb3-arena export --format unity`"] = command_seconds(*command)
             times["A Python that only imports SB3"] = command_seconds("-c", "import stable_baselines3")
         columns.append([f"{seconds:.2f}" for seconds in times.values()])
     return f"""## Export
 
-CPU seconds to export an SAC model of {ENV_ID}. A function's figure is the median of three calls after a
+CPU seconds to export a TD3 model of {ENV_ID}. A function's figure is the median of three calls after a
 first one, and a command's is one run, with Python's start. Our times include the checks on 200 observations. Torch's two
 exporters write the bare actor, which Unity cannot load, and check nothing; the older one is the quickest here.
 

@@ -77,7 +77,7 @@ def overhead() -> str:
         rows.append([n_agents, f"{np.median(bare):,.0f}", *cells])
     return f"""## Unity: the cost of a step
 
-Microseconds a step, as the median of {N_ROUNDS} rounds that take turns, and the speed relative to the first column. That is a
+Microseconds a step, as the median of {N_ROUNDS} rounds that take turns, and the speed relative to `mlagents_envs` alone. That is a
 bare loop of `set_actions`, `step` and `get_steps` on Unity's `mlagents_envs` 0.28.0. Given a path, `UnityVecEnv` uses a
 client of its own. The player is the tests' stand-in, which repeats Tennis messages that it made beforehand. It simulates
 and draws nothing, so with a real player every ratio would be nearer to 1.

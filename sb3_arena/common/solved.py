@@ -30,7 +30,7 @@ def envs_per_episode(env: VecEnv) -> int:
     return _declared(env, "envs_per_episode") or 1
 
 
-def episode_scores(scores: Sequence[float], n_together: int) -> np.ndarray:
+def episode_scores(scores: Sequence[float] | np.ndarray, n_together: int) -> np.ndarray:
     """The mean of each `n_together` scores in turn. A rest that fills no group is left out."""
     return np.reshape(scores[: len(scores) - len(scores) % n_together], (-1, n_together)).mean(1)
 

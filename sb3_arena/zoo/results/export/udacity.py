@@ -116,7 +116,8 @@ def _course_critics(agent: Agent) -> list[list[Layer]]:
         reason = "it needs 2 hidden layers, the action in the second, and no layer norm"
         raise _NoCourseForm("critic", reason, f"Train with {_COURSE_CRITIC} and two layers in net_arch")
 
-    roster, critics = policy.roster, []
+    roster = policy.roster
+    critics: list[list[Layer]] = []
     reward_scale = 1 / (model.largest_reward or 1.0) if model.reward_scale == "auto" else model.reward_scale
     actor_of = {position: actor for actor, agents in enumerate(policy.actor_agents.values()) for position in agents}
     for network, positions in _readers(policy):

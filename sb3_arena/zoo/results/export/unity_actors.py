@@ -166,7 +166,8 @@ def _unflattened(rows: th.Tensor, space: Any, own_shape: tuple[int, ...] | None)
         choices = _best_options(rows, np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist())
         return (choices + th.tensor(np.ravel(space.start)).long()).reshape(-1, *space.shape)
     if len(space.shape) == 3 and space.shape != own_shape == (*space.shape[1:], space.shape[0]):
-        return rows.reshape(-1, *own_shape).permute(0, 3, 1, 2)  # SB3 has moved the channels to the front.
+        # SB3 has moved the channels to the front.
+        return rows.reshape(-1, *space.shape[1:], space.shape[0]).permute(0, 3, 1, 2)
     return rows if len(space.shape) == 1 else rows.reshape(-1, *space.shape)
 
 

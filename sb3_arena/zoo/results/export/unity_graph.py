@@ -62,7 +62,7 @@ def _declare(graph: Any, agent: UnityAgent, onnx: Any) -> None:
     del graph.input[:], graph.output[:]
     graph.input.extend(helper.make_tensor_value_info(name, single, ["batch", *shape]) for name, shape in inputs.items())
     for name, value in constants.items():
-        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), f"{name}_value"))  # type: ignore[arg-type]
+        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), f"{name}_value"))
         graph.node.append(helper.make_node("Identity", [f"{name}_value"], [name]))
         graph.output.append(helper.make_tensor_value_info(name, single, np.shape(value)))
     for kind, (dtype, size) in kinds.items():
