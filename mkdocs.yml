@@ -35,6 +35,7 @@ nav:
       - own-env.md
       - policies.md
       - multi-agent.md
+      - self-play.md
   - Algorithms:
       - cem.md
       - reinforce.md
@@ -46,8 +47,11 @@ nav:
       - pong.md
       - tennis.md
       - unity.md
+      - udacity.md
   - Experiments:
       - commands.md
+      - evaluating.md
+      - results.md
       - configs.md
       - run-folders.md
       - tuning.md

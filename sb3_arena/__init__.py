@@ -1,9 +1,9 @@
-"""CEM, REINFORCE with decayed episodes, Pong and two-agent DDPG for Stable-Baselines3."""
+"""CEM, REINFORCE with decayed episodes, Pong, MADDPG and self-play for Stable-Baselines3."""
 
 import gymnasium
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The names in __init__.pyi load on first use, so that `--help` does not wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

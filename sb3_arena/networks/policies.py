@@ -37,7 +37,14 @@ def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) ->
 
 
 class ArenaPolicy(BasePolicy):
-    """What all our policies change in SB3's. Each keeps its constructor's arguments as attributes of the same name."""
+    """What all our policies change in SB3's. Each keeps its constructor's arguments as attributes of the same name.
+
+    The algorithm supplies the first arguments. The rest come from its `policy_kwargs`.
+
+    :param observation_space: the env's.
+    :param action_space: the env's.
+    :param lr_schedule: the learning rate as a function of the progress remaining, if the policy has an optimiser.
+    """
 
     def overrides(self, *method_names: str) -> bool:
         """Whether a user's own code has replaced any of these methods."""
