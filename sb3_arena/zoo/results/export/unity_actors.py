@@ -164,7 +164,7 @@ def _split(rows: th.Tensor, sizes: Any) -> list[th.Tensor]:
 def _unflattened(rows: th.Tensor, space: Any, own_shape: tuple[int, ...] | None) -> th.Tensor:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         choices = _best_options(rows, np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist())
-        return (choices + th.tensor(np.ravel(space.start)).long()).reshape(-1, *space.shape)
+        return (choices + th.tensor(np.ravel(space.start)).long()).reshape(-1, *(space.shape or ()))
     if len(space.shape) == 3 and space.shape != own_shape == (*space.shape[1:], space.shape[0]):
         # SB3 has moved the channels to the front.
         return rows.reshape(-1, *space.shape[1:], space.shape[0]).permute(0, 3, 1, 2)
