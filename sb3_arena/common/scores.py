@@ -49,7 +49,7 @@ class MatchScores:
         """Note a step of all matches."""
         if not self.env_keeps_totals:
             for totals, reward, info in zip(self.totals, rewards, infos, strict=True):
-                own = info.get("agent_rewards")
+                own = info.get("agent_rewards", ())
                 totals += own if np.shape(own) == totals.shape else reward / len(totals)
 
     def record(self, match: int, info: dict[str, Any]) -> dict[str, float]:

@@ -89,7 +89,7 @@ class FunctionPlayer(Player):
     def act(self, observations: np.ndarray, masks: np.ndarray | None, acting: np.ndarray) -> np.ndarray:
         roster, joint = self.roster, self._no_actions(len(observations))
         masks = _or_all_allowed(masks, roster, len(observations))
-        for match in acting.any(1).nonzero()[0]:
+        for match in np.flatnonzero(acting.any(1)):
             agents, actions = acting[match].nonzero()[0].tolist(), {}
             own_observations = roster.split_observation(observations[match], agents)
             for index, (name, observation) in zip(agents, own_observations.items(), strict=True):
@@ -165,7 +165,7 @@ class ModelPlayer(Player):
             return self._no_actions(len(observations))
         return self._act(observations, _or_all_allowed(masks, self.roster, len(observations)), acting)
 
-    def _as_whole_match(self, observations: np.ndarray, masks: np.ndarray, _acting: np.ndarray) -> np.ndarray:
+    def _as_whole_match(self, observations: np.ndarray, masks: np.ndarray, acting: np.ndarray) -> np.ndarray:
         return self._predict(observations, masks)
 
     def _as_shared_policy(self, observations: np.ndarray, masks: np.ndarray, acting: np.ndarray) -> np.ndarray:
@@ -177,7 +177,7 @@ class ModelPlayer(Player):
 
     def _in_own_spaces(self, observations: np.ndarray, masks: np.ndarray, acting: np.ndarray) -> np.ndarray:
         roster, n_matches = self.roster, len(observations)
-        agents, values = acting.any(0).nonzero()[0].tolist(), observations.reshape(n_matches, -1)
+        agents, values = np.flatnonzero(acting.any(0)).tolist(), observations.reshape(n_matches, -1)
         for agent in agents:
             if not self._has_own_spaces[agent]:
                 raise self._misfit(agent)
