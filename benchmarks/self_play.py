@@ -19,7 +19,7 @@ GAMES: dict[str, tuple[str, dict[str, Callable[[np.random.Generator], Any]]]] = 
     "Tic-tac-toe": (TICTACTOE, {"Perfect play": perfect_tictactoe, "Random play": lambda _: "random"}),
     "Connect Four": (CONNECT_FOUR, {"Random play": lambda _: "random", "Wins or blocks": win_or_block}),
 }
-N_SEEDS = {TICTACTOE: 3, CONNECT_FOUR: 2}
+N_SEEDS = 2
 N_MATCHES = 500
 
 STOCK_STEPS = 50_000
@@ -62,7 +62,7 @@ def games() -> str:
     th.set_num_threads(1)
     costs, results = [], []
     for game, (env_id, opponents) in GAMES.items():
-        runs = {seed: _trained("reinforce", env_id, seed, {}) for seed in seeds(N_SEEDS[env_id])}
+        runs = {seed: _trained("reinforce", env_id, seed, {}) for seed in seeds(N_SEEDS)}
         steps, seconds = runs[FIRST_SEED][0].num_timesteps, [seconds for _, seconds in runs.values()]
         share = 2 * steps * _seconds_per_move(env_id) / np.mean(seconds)  # A step is a move and its reply.
         costs.append((game, f"{steps:,}", ", ".join(f"{each:.0f}" for each in seconds), f"{share:.0%}"))
