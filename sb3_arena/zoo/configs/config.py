@@ -370,7 +370,14 @@ def load_config(
     hyperparams: Mapping[str, Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Read the env's section of ``conf_file``, or of the algorithm's default file, and lay the other two over it."""
+    """Read an env's section of a config file, with any changes laid over it, and check it.
+
+    :param algo: a name such as ``cem`` or ``ppo``.
+    :param env_id: what ``make_vec_env`` takes.
+    :param conf_file: a path, or the bare name of a shipped file. By default, the algorithm's own file.
+    :param hyperparams: keys that replace the section's. A dotted key replaces one entry of a mapping.
+    :param env_kwargs: laid over the section's ``env_kwargs``.
+    """
     algorithm_class(algo)
     env_id = full_id(env_id)
     path = config_file(algo, conf_file)
