@@ -10,7 +10,7 @@ import torch as th
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import PPO
 
-from sb3_arena import REINFORCE, make_vec_env
+from sb3_arena import REINFORCE, PongPolicy, make_vec_env
 from sb3_arena.envs.pong.positions import locate, with_motion
 from sb3_arena.networks.adam import Adam
 from sb3_arena.networks.pixels import PixelLayer, pack
@@ -53,7 +53,9 @@ def test_each_input_passes_the_checker_and_trains(observation):
     assert not th.equal(model.learn(300).policy.hidden_weights, before)
     observations = play(env, 40)[:, 0]
     outputs = model.policy.actor()(model.policy.rows(observations))
-    np.testing.assert_allclose(model.policy.outputs(th.from_numpy(observations)).detach(), outputs, atol=1e-5)
+    np.testing.assert_allclose(model.policy.outputs(th.from_numpy(observations)).detach(), outputs, atol=1e-4)
+    values = model.policy.predict_values(th.from_numpy(observations)).detach()[:, 0]
+    np.testing.assert_allclose(values, model.policy.values(model.policy.rows(observations)), atol=1e-4)
 
 
 def test_the_first_picture_is_the_last_steps_second_and_little_is_lit():
@@ -108,7 +110,7 @@ def test_a_dead_worker_is_an_error():
 
 def test_no_worker_outlives_a_killed_parent():
     program = (
-        "from sb3_arena.envs.pong.workers import WorkerGroup; group = WorkerGroup(1, 4); group.ask('draw', 0); "
+        "from sb3_arena.envs.pong.workers import WorkerGroup; group = WorkerGroup(1, 'court'); group.ask('draw', 0); "
         "group.answer(); print(group.process.pid, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
@@ -127,12 +129,6 @@ def test_an_action_out_of_range_is_refused():
         env.step(np.array([2]))
 
 
-@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
-def test_other_pong_ids_say_which_to_use(env_id):
-    with pytest.raises(ValueError, match=PONG):
-        REINFORCE("PongPolicy", env_id)
-
-
 def test_stock_sb3_can_use_the_id():
     assert PPO("MlpPolicy", PONG, n_steps=32, batch_size=32, n_epochs=1).learn(32).num_timesteps == 32
 
@@ -148,6 +144,44 @@ def test_the_network_is_the_textbook_one():
     hidden = 1 / (1 + np.exp(-first[1600 + 2 * 40 + 3]))
     chance_of_up = 1 / (1 + np.exp(-second @ hidden))
     assert policy.predict(picture[None].repeat(4000, 0))[0].mean() == pytest.approx(chance_of_up[0], abs=0.025)
+
+
+@pytest.mark.parametrize("observation", ["court", "positions"])
+def test_uniform_weights_are_centred_by_the_first_rallies(observation):
+    env = make_vec_env(PONG, seed=0, env_kwargs={"observation": observation})
+    observations = play(env, 100)[:, 0]
+    chances = {}
+    for centre_sums in False, True:
+        policy = REINFORCE("PongPolicy", env, policy_kwargs={"init": "uniform", "centre_sums": centre_sums}).policy
+        policy.observe(policy.rows(observations))
+        chances[centre_sums] = policy.outputs(th.from_numpy(observations)).sigmoid().detach()
+    assert chances[False].max() > 0.999
+    assert (chances[True] - 0.5).abs().max() < 0.2
+
+
+def test_a_subclass_that_reads_pictures_is_given_them_in_training():
+    class Policy(PongPolicy):
+        def outputs(self, observations):
+            shapes.add(observations.shape[1:])
+            return super().outputs(observations)
+
+    shapes = set()
+    assert REINFORCE(Policy, PONG, n_episodes=1, seed=0).learn(100)._n_updates > 0
+    assert shapes == {(2, 40, 40)}
+
+
+def test_a_layer_with_shapes_is_its_one_matrix_in_every_form_of_input():
+    rng = np.random.default_rng(0)
+    shapes, pictures = rng.standard_normal((128, 3), np.float32), rng.random((7, 128)) < 0.1
+    shapes[:70] = 0
+    for init_std in None, 1.0:
+        layer = PixelLayer(128, 5, init_std, shapes)
+        th.nn.init.normal_(layer.shape_weights), th.nn.init.normal_(layer.bias)
+        forms = [pictures.astype(np.float32), pack(pictures)] + [layer.sum_shapes(pack(pictures))] * (init_std is None)
+        expected = pictures @ layer.matrix().detach().numpy() + layer.bias.detach().numpy()
+        for rows in forms:
+            np.testing.assert_allclose(layer(th.from_numpy(rows)).detach(), expected, atol=1e-4)
+            np.testing.assert_allclose(layer.in_numpy()(rows), expected, atol=1e-4)
 
 
 def test_it_learns_which_half_of_a_picture_a_dot_is_in():

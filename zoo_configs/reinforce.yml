@@ -2,17 +2,19 @@ default:
   n_timesteps: 300000
   n_envs: 1
 
-# PongPolicy's defaults are this recipe's settings.
+# PongPolicy's defaults are the settings of both recipes.
 sb3_arena/Pong-v0:
   policy: PongPolicy
-  n_timesteps: 540000
-  n_envs: 32
-  learning_rate: lin_0.0024
+  n_timesteps: 400000
+  n_envs: 8
+  learning_rate: lin_0.004
 
-# ALE's own ids get PongPolicy's error, which names the id to use, and not a network of 100,800 dense inputs.
+# ALE/Pong-v5 and PongNoFrameskip-v4, which PongPolicy plays through PongInput. Another game gets PongInput's error.
 atari:
   policy: PongPolicy
-  n_timesteps: 540000
+  n_timesteps: 600000
+  n_envs: 8
+  learning_rate: lin_0.004
 
 # A bold update after every episode suits a task this small and this sure in its rewards.
 CartPole-v1:

@@ -97,6 +97,14 @@ def batched_env(spec: EnvSpec, n_envs: int, env_kwargs: dict[str, Any]) -> VecEn
     return env
 
 
+def _batched_as_wrapped(wrapper_class: Any, spec: EnvSpec, n_envs: int, env_kwargs: dict[str, Any]) -> VecEnv | None:
+    """A wrapper may know of a batched env that does its work. A subclass of it may do more, so it inherits none."""
+    wrapper = partial(wrapper_class)
+    if not isinstance(wrapper.func, type) or "batched" not in vars(wrapper.func):
+        return None
+    return wrapper.func.batched(spec, n_envs, env_kwargs, **wrapper.keywords)  # type: ignore[attr-defined]
+
+
 def _unity_env(env_id: str, n_players: int, seed: int, env_kwargs: dict[str, Any]) -> VecEnv:
     """`unity:PATH` starts a build, and `unity:` waits for the Editor."""
     from sb3_arena.envs.unity.env import UnityVecEnv
@@ -124,7 +132,7 @@ def make_vec_env(
     :param seed: decides the episodes from the next reset on.
     :param env_kwargs: the env's own arguments. It draws only if they have a `render_mode`.
     :param monitor_dir: folder for a CSV file of the episodes.
-    :param wrapper_class: wraps each single env, so it rules out a batched one.
+    :param wrapper_class: wraps each single env, so it rules out a batched one. `PongInput` has its own.
     :param vec_env_cls: steps the single envs, so it rules out a batched one too.
     :param monitor_kwargs: as for SB3's `Monitor`. All but `info_keywords` rule out a batched env.
     """
@@ -142,6 +150,8 @@ def make_vec_env(
             env = _unity_env(env_id, n_envs, env_seed, env_kwargs)
         elif not needs_single_envs:
             env = batched_env(spec, n_envs, env_kwargs)
+        elif not (vec_env_cls or monitor_kwargs):
+            env = _batched_as_wrapped(wrapper_class, spec, n_envs, env_kwargs)
         # A worker process would not find the id in its own registry.
         make = partial(gym.make, spec)  # type: ignore[arg-type]
     if env is None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.checks import check_count
@@ -12,15 +13,22 @@ from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.envs.turn_based import DEFAULT_MATCHES, TurnBasedVecEnv, turn_based_maker
 
 
-def resolve_env(env: Any, batched_slots: int) -> Any:
+def resolve_env(env: Any, batched_slots: int, atari_wrapper: Any = None) -> Any:
     """Turn whatever a user may pass for an env into a monitored VecEnv whose arrays are safe to keep.
 
     :param env: an id, an env of Gymnasium, old Gym or PettingZoo, a `VectorEnv` or a `VecEnv`. None stays None.
     :param batched_slots: how many parallel envs an id gets if it is batched, which makes them cheap. Any other gets
         one, since copies of it may be heavy or may not be able to run side by side.
+    :param atari_wrapper: goes around an Atari env that is given by its id, or that still has ALE's own actions.
     """
     if env is None:
         return None
+    if atari_wrapper and is_bare_atari(env):
+        env = (
+            make_vec_env(env, batched_slots, wrapper_class=atari_wrapper)
+            if isinstance(env, str)
+            else atari_wrapper(env)
+        )
     if not isinstance(env, str):
         return _against_itself(monitored(as_vec_env(env)))
     check_count("n_envs", batched_slots)
@@ -28,6 +36,13 @@ def resolve_env(env: Any, batched_slots: int) -> Any:
         return _against_itself(make_vec_env(env, DEFAULT_MATCHES))
     batched = None if env.startswith("unity:") else batched_env(find_spec(env), batched_slots, {})
     return make_vec_env(env) if batched is None else EpisodeMonitor(batched)
+
+
+def is_bare_atari(env: Any) -> bool:
+    """Whether this is one of ALE's ids, or one of its envs whose actions no wrapper has changed."""
+    if isinstance(env, str):
+        return not env.startswith("unity:") and "AtariEnv" in str(find_spec(env).entry_point)
+    return isinstance(env, gym.Env) and hasattr(env.unwrapped, "ale") and env.action_space is env.unwrapped.action_space
 
 
 def _against_itself(env: VecEnv) -> VecEnv:

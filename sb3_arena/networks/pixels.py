@@ -101,26 +101,75 @@ class _SumLitRows(th.autograd.Function):
 
 
 class PixelLayer(nn.Module):
-    """`inputs @ weight + bias`, with one row of `weight` for each input. It always lives on the CPU.
+    """`inputs @ matrix() + bias`, with one row of the matrix for each input. It always lives on the CPU.
 
-    Inputs are a float tensor, or the bytes that `pack` gives, for which only the rows of lit pixels are touched.
+    The matrix is `shapes @ shape_weights + weight`. A shape is a fixed pattern over the inputs, so one learned number
+    moves the weights of many neighbours together; `weight` is what each input has of its own. Either may be left out.
+
+    Inputs are a float tensor; or the bytes that `pack` gives, for which only the rows of lit pixels are touched; or,
+    in a layer without `weight`, what `sum_shapes` gives.
+
+    :param in_features: how many inputs there are.
+    :param out_features: how many outputs there are.
+    :param init_std: the standard deviation of `weight` at first. None leaves `weight` out.
+    :param shapes: float32 (in_features, k), where k is any other number. Their weights start at 0.
     """
 
-    def __init__(self, in_features: int, out_features: int, init_std: float) -> None:
+    shapes: th.Tensor | None
+
+    def __init__(
+        self, in_features: int, out_features: int, init_std: float | None, shapes: np.ndarray | None = None
+    ) -> None:
         super().__init__()
         check_layers([in_features, out_features])
         self.in_features, self.out_features = in_features, out_features
-        self.weight = nn.Parameter(init_std * th.randn(in_features, out_features))
+        self.weight: Any = None if init_std is None else nn.Parameter(init_std * th.randn(in_features, out_features))
         self.bias = nn.Parameter(th.zeros(out_features))
+        self.register_buffer("shapes", None if shapes is None else th.from_numpy(shapes), persistent=False)
+        self.shape_weights: Any = None
+        if shapes is not None:
+            self.shape_weights = nn.Parameter(th.zeros(shapes.shape[1], out_features))
+            self._in_a_shape = pack(shapes.any(1)[None])
+
+    def matrix(self) -> th.Tensor:
+        """(in_features, out_features). With shapes it is computed anew, so writing into it changes nothing."""
+        if self.shapes is None:
+            return self.weight
+        return self.shapes @ self.shape_weights + (0 if self.weight is None else self.weight)
+
+    def sum_shapes(self, rows: np.ndarray) -> np.ndarray:
+        """Inputs in any of their forms -> `inputs @ shapes`, (n, k)."""
+        assert self.shapes is not None
+        if rows.dtype == np.uint8:
+            return _sum_lit_rows(rows & self._in_a_shape, self.shapes.numpy())
+        return rows @ self.shapes.numpy() if rows.shape[-1] == self.in_features else rows
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        if inputs.dtype is th.uint8:
-            return (_SumLitRows.apply(inputs.numpy(force=True), self.weight) + self.bias).to(inputs.device)
-        return (inputs.cpu() @ self.weight + self.bias).to(inputs.device)
+        rows, sums = inputs.cpu(), self.bias
+        is_packed = rows.dtype is th.uint8
+        if self.weight is not None:
+            sums = sums + (_SumLitRows.apply(rows.numpy(), self.weight) if is_packed else rows @ self.weight)
+        if self.shapes is not None:
+            if is_packed:
+                rows = th.from_numpy(self.sum_shapes(rows.numpy()))
+            elif rows.shape[-1] == self.in_features:
+                rows = rows @ self.shapes
+            sums = nn.functional.linear(rows, self.shape_weights.T, sums)
+        return sums.to(inputs.device)
 
     def in_numpy(self) -> Function:
-        weight, bias = self.weight.numpy(force=True), self.bias.numpy(force=True)
-        return lambda inputs: (_sum_lit_rows(inputs, weight) if inputs.dtype == np.uint8 else inputs @ weight) + bias
+        weight, bias, shape_weights = (
+            each if each is None else each.numpy(force=True) for each in (self.weight, self.bias, self.shape_weights)
+        )
+
+        def forward(rows: np.ndarray) -> np.ndarray:
+            sums = bias
+            if weight is not None:
+                sums = sums + (_sum_lit_rows(rows, weight) if rows.dtype == np.uint8 else rows @ weight)
+            return sums if shape_weights is None else self.sum_shapes(rows) @ shape_weights + sums
+
+        return forward
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}"
+        n_shapes = 0 if self.shapes is None else self.shapes.shape[1]
+        return f"in_features={self.in_features}, out_features={self.out_features}, shapes={n_shapes}"

@@ -40,3 +40,6 @@ def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> No
 
 def upgrade_format_2(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
     entries.update(novelty_coef=0.0, least_batch_share=0.0)
+    if "lit_counts" in state_dicts["policy"]:
+        # In `PongPolicy`, each pixel learned alone, and weights from [0, 1] were left as they were drawn.
+        entries["policy_defaults"] = {**entries["policy_defaults"], "smooth": False, "centre_sums": False}

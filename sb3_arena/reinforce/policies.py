@@ -41,6 +41,8 @@ class ReinforcePolicy(StochasticPolicy):
     defaults: ClassVar[dict[str, Any]]
     #: About how many multiplications it takes to evaluate one observation.
     work_per_row: int
+    #: What an Atari env is wrapped in for this policy, if anything.
+    atari_wrapper: ClassVar[Any] = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -72,7 +74,15 @@ class ReinforcePolicy(StochasticPolicy):
     def predict_values(self, observations: PyTorchObs) -> th.Tensor:
         """The value (n, 1) of each observation, in units of reward."""
         mean, std = map(np.ndarray.item, self.return_normalizer.moments())
-        return mean + std * self.values_from(self.extract_features(observations))
+        return mean + std * self.values_from(self._value_features(observations))
+
+    def _value_features(self, observations: PyTorchObs) -> th.Tensor:
+        """What `values_from` reads."""
+        return self.extract_features(observations)
+
+    def _value_features_of_rows(self, rows: np.ndarray, features: th.Tensor | None = None) -> th.Tensor:
+        """The same for stored rows, whose `features` may be at hand."""
+        return self._features(rows) if features is None else features
 
     def evaluate_actions(
         self, observations: PyTorchObs, actions: th.Tensor, action_masks: Any = None
@@ -94,7 +104,7 @@ class ReinforcePolicy(StochasticPolicy):
             mean, std = map(np.ndarray.item, self.return_normalizer.moments())
             return self.played_outputs(observations), (self.predict_values(observations).reshape(-1) - mean) / std
         features = self._features(rows)
-        return self.outputs_from(features), self.values_from(features).reshape(-1)
+        return self.outputs_from(features), self.values_from(self._value_features_of_rows(rows, features)).reshape(-1)
 
     def _features(self, rows: np.ndarray) -> th.Tensor:
         return self._stock_features(rows) if self.is_stock else self.extract_features(self.observations(rows))
@@ -105,7 +115,7 @@ class ReinforcePolicy(StochasticPolicy):
         is_replaced = self.overrides("predict_values", "evaluate")
 
         def standardised(piece: np.ndarray) -> np.ndarray:
-            values = self.evaluate(piece)[1] if is_replaced else self.values_from(self._features(piece))
+            values = self.evaluate(piece)[1] if is_replaced else self.values_from(self._value_features_of_rows(piece))
             return values.numpy(force=True).reshape(-1)
 
         mean, std = self.return_normalizer.moments()

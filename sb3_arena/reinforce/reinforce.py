@@ -182,6 +182,7 @@ class REINFORCE(ArenaAlgorithm):
         self.mask_coef = mask_coef
         self.least_batch_share = least_batch_share
         self._check_settings()
+        self.policy_class = policy_class
         super().__init__(
             policy,
             self._resolve_env(env),
@@ -230,7 +231,7 @@ class REINFORCE(ArenaAlgorithm):
 
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # With more envs than an update has episodes, most of each episode would be played by an outdated policy.
-        return resolve_env(env, batched_slots=min(self.n_episodes, 32))
+        return resolve_env(env, min(self.n_episodes, 32), self.policy_class.atari_wrapper)
 
     def _setup_model(self) -> None:
         self._check_settings()

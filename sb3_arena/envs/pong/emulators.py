@@ -13,27 +13,34 @@ from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
 
 SCREEN_SHAPE = (210, 160)
 COURT_ROWS = slice(34, 194, 2)
+#: The picture that each kind of observation is made from.
+PICTURE_SHAPES = {"court": (40, 40), "screen": SCREEN_SHAPE, "positions": (80, 80), "centred": (80, 80)}
+FRAMES_PER_STEP = 4
 # The game is played with a paddle controller, on which "left" moves down and "right" moves up.
 DOWN, UP, STILL = range(3)
-_ACTIONS = (Action.LEFT, Action.RIGHT, Action.NOOP)
+ALE_ACTIONS = (Action.LEFT, Action.RIGHT, Action.NOOP)
 
 
-def lit_pixels(screens: np.ndarray, cell: int) -> np.ndarray:
-    """(n, 210, 160) colours -> True where something is: on the whole screen if `cell` is 1, else on the court, in
-    squares of 2 or 4 pixels a side."""
-    if cell == 1:
+def lit_pixels(screens: np.ndarray, observation: str) -> np.ndarray:
+    """(n, 210, 160) colours -> True where something is, in the picture that `observation` is made from."""
+    if observation == "screen":
         # Walls and background both span whole rows, and nothing else reaches the right edge.
         return screens != screens[:, :, -1:]
     court = screens[:, COURT_ROWS]
+    lit = court != court[:, :1, -1:]
+    if observation == "centred":  # With every other column, the ball is as large wherever it is.
+        return lit.view("<u2").astype(np.uint8)
     # Neighbouring flags, read as one wider number, are not 0 if any is lit.
-    lit = (court != court[:, :1, -1:]).view(f"u{cell}") != 0
-    return lit if cell == 2 else lit[:, ::2] | lit[:, 1::2]
+    if observation == "positions":
+        return lit.view("u2") != 0
+    lit = lit.view("u4") != 0
+    return lit[:, ::2] | lit[:, 1::2]
 
 
 class Emulators:
     """Pictures are returned with 8 pixels to a byte, since they may have to cross a pipe."""
 
-    def __init__(self, n_games: int, cell: int) -> None:
+    def __init__(self, n_games: int, observation: str) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         rom = roms.get_rom_path("pong")
         assert rom is not None
@@ -44,17 +51,19 @@ class Emulators:
             game.setFloat("repeat_action_probability", 0)
             game.loadROM(rom)
         self.fresh_state = self.games[0].cloneState(include_rng=True)
-        self.cell = cell
+        self.observation = observation
         self.screens = np.zeros((n_games, *SCREEN_SHAPE), np.uint8)
 
     def _pictures(self, screens: np.ndarray) -> np.ndarray:
-        return np.packbits(lit_pixels(screens, self.cell), axis=-1)
+        return np.packbits(lit_pixels(screens, self.observation), axis=-1)
 
     def start(self, games: list[int], idle_frames: list[int]) -> np.ndarray:
         """Begin each of `games` anew, and let some frames pass."""
         for index, n_frames in zip(games, idle_frames, strict=True):
             game = self.games[index]
             game.restoreState(self.fresh_state)
+            if n_frames == 0:  # A saved state has no picture in it.
+                game.reset_game()
             for _ in range(n_frames):
                 game.act(Action.NOOP)
             game.getScreen(self.screens[index])
@@ -64,7 +73,7 @@ class Emulators:
         """Play one move a frame in each game. Returns pictures, points won and whether each game is over."""
         points = []
         for game, frames, screen in zip(self.games, moves, self.screens, strict=True):
-            points.append(sum([game.act(_ACTIONS[move]) for move in frames]))
+            points.append(sum([game.act(ALE_ACTIONS[move]) for move in frames]))
             game.getScreen(screen)
         return self._pictures(self.screens).tobytes(), points, [game.game_over() for game in self.games]
 
@@ -83,7 +92,7 @@ def serve(emulators: Emulators) -> None:
     """Answer calls until stdin closes, which it does however the parent ends."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Anything the emulator prints must not reach the answers.
-    with suppress(EOFError, BrokenPipeError), answers:
+    with suppress(EOFError, OSError), answers:
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)
             pickle.dump(getattr(emulators, method)(*arguments), answers)
@@ -91,4 +100,4 @@ def serve(emulators: Emulators) -> None:
 
 
 if __name__ == "__main__":
-    serve(Emulators(n_games=int(sys.argv[1]), cell=int(sys.argv[2])))
+    serve(Emulators(n_games=int(sys.argv[1]), observation=sys.argv[2]))

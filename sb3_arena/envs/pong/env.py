@@ -1,26 +1,22 @@
-"""`sb3_arena/Pong-v0`: up or down, four frames a step, seen as this frame and the last."""
+"""Many games of Pong at once, four frames a step: `sb3_arena/Pong-v0`, and ALE's own ids as `PongInput` shows them."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
 from sb3_arena.common.checks import check_choice, check_count, check_number
+from sb3_arena.common.cores import usable_cores
 from sb3_arena.envs.batched import BatchedEnv
-from sb3_arena.envs.pong.emulators import DOWN, SCREEN_SHAPE, STILL, UP
-from sb3_arena.envs.pong.positions import locate, with_motion
+from sb3_arena.envs.pong.emulators import FRAMES_PER_STEP, PICTURE_SHAPES, STILL
+from sb3_arena.envs.pong.inputs import check_actions, observation_space, observe
 from sb3_arena.envs.pong.workers import LocalGroup, WorkerGroup
 from sb3_arena.envs.single import SingleEnv
 
-FRAMES_PER_STEP = 4
 # With fewer, waking a worker takes a large part of its time.
 LEAST_GAMES_PER_PROCESS = 2
-
-# The side of the square of screen pixels that becomes one pixel, and the picture's shape. A finer court learns more
-# slowly, since each of the ball's paths is then learned apart from its neighbours.
-_PICTURES = {"court": (4, (40, 40)), "screen": (1, SCREEN_SHAPE), "positions": (2, (80, 80))}
 
 
 class BatchedPong(BatchedEnv):
@@ -28,11 +24,13 @@ class BatchedPong(BatchedEnv):
 
     :param observation: "court", "screen" or "positions".
     :param sticky_actions: the chance, on each frame, that the previous move is repeated in place of the chosen one.
-    :param noop_max: each game starts with 1 to this many idle frames.
+    :param noop_max: each game starts with 1 to this many idle frames, or with none if it is 0.
     :param n_processes: how many processes emulate, this one included. None is as many as torch has threads.
     """
 
-    state_names = ("frames", "last_moves")
+    state_names: ClassVar[tuple[str, ...]] = ("frames", "last_moves")
+    n_actions = 2
+    observations: ClassVar[tuple[str, ...]] = ("court", "screen", "positions")
     render_fps = 60 // FRAMES_PER_STEP
     has_cheap_slots = False  # Each is a whole emulator.
 
@@ -45,31 +43,29 @@ class BatchedPong(BatchedEnv):
         noop_max: int = 30,
         n_processes: int | None = None,
     ) -> None:
-        check_choice("observation", observation, _PICTURES)
+        check_choice("observation", observation, self.observations)
         check_number("sticky_actions", sticky_actions, least=0, below=1)
-        check_count("noop_max", noop_max)
+        check_count("noop_max", noop_max, least=0)
         check_number("noop_max", noop_max, most=60)  # The first ball is served soon after.
-        height, width = _PICTURES[observation][1]
-        pictures = spaces.Box(0, 255, (2, height, width), np.uint8)
-        observation_space = spaces.Box(-1, 1, (8,)) if observation == "positions" else pictures
-        super().__init__(n_envs, observation_space, spaces.Discrete(2), max_episode_steps)
+        super().__init__(n_envs, observation_space(observation), spaces.Discrete(self.n_actions), max_episode_steps)
         if n_processes is None:
-            n_processes = max(min(th.get_num_threads(), n_envs // LEAST_GAMES_PER_PROCESS), 1)
+            n_processes = max(min(th.get_num_threads(), usable_cores(), n_envs // LEAST_GAMES_PER_PROCESS), 1)
         check_count("n_processes", n_processes)
         self.observation, self.sticky_actions, self.noop_max = observation, sticky_actions, noop_max
 
+        height, width = PICTURE_SHAPES[observation]
         # The last frame and this one, 8 pixels to a byte.
         self.frames = np.zeros((n_envs, 2, height, width // 8), np.uint8)
-        self.last_moves = np.full(n_envs, STILL)
+        # What was played on the last frame, and what was asked for. They differ when an action sticks.
+        self.last_moves, self.last_actions = np.full((2, n_envs), STILL)
         bounds = np.linspace(0, n_envs, min(n_processes, n_envs) + 1).astype(int).tolist()
         self.shares = [slice(*pair) for pair in pairwise(bounds)]
         self._start_emulators()
 
     def _start_emulators(self) -> None:
-        cell = _PICTURES[self.observation][0]
         # Workers start first, so that they load their games while this process loads its own.
-        workers = [WorkerGroup(share.stop - share.start, cell) for share in self.shares[1:]]
-        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(self.shares[0].stop, cell), *workers]
+        workers = [WorkerGroup(share.stop - share.start, self.observation) for share in self.shares[1:]]
+        self.groups: list[LocalGroup | WorkerGroup] = [LocalGroup(self.shares[0].stop, self.observation), *workers]
 
     def __getstate__(self) -> dict[str, Any]:
         """Emulators cannot be copied, so a copy starts its own and puts the games into them."""
@@ -80,25 +76,23 @@ class BatchedPong(BatchedEnv):
         self._start_emulators()
         self._set_games(state["groups"])
 
-    def _observe(self, frames: np.ndarray) -> np.ndarray:
+    def _observe(self, envs: np.ndarray | slice) -> np.ndarray:
+        frames = self.frames[envs]
         pictures = np.unpackbits(frames.reshape(-1)).reshape(*frames.shape[:-1], -1)
-        if self.observation == "positions":
-            return with_motion(locate(pictures[:, 0]), locate(pictures[:, 1]))
-        pictures *= 255
-        return pictures
+        return observe(self.observation, pictures, self.last_actions[envs])
 
     def _start(self, slots: np.ndarray) -> np.ndarray:
-        idle_frames = self.rng.integers(1, self.noop_max, len(slots), endpoint=True)
+        idle_frames = self.rng.integers(min(1, self.noop_max), self.noop_max, len(slots), endpoint=True)
         for group, share in zip(self.groups, self.shares, strict=True):
             own = (share.start <= slots) & (slots < share.stop)
             group.ask("start", (slots[own] - share.start).tolist(), idle_frames[own].tolist())
         self.frames[slots] = np.concatenate([group.answer() for group in self.groups])[:, None]
-        self.last_moves[slots] = STILL
-        return self._observe(self.frames[slots])
+        self.last_moves[slots] = self.last_actions[slots] = STILL
+        return self._observe(slots)
 
     def _moves_by_frame(self, actions: np.ndarray) -> list[list[int]]:
-        if not {DOWN, UP}.issuperset(actions.tolist()):
-            raise ValueError(f"Pong's actions are {DOWN} (down) and {UP} (up), not {actions}.")
+        check_actions(actions.tolist(), self.n_actions)
+        self.last_actions[:] = actions
         moves = actions.astype(int)[:, None].repeat(FRAMES_PER_STEP, 1)
         if self.sticky_actions:
             stuck = np.logical_and.accumulate(self.rng.random(moves.shape) < self.sticky_actions, axis=1)
@@ -115,7 +109,7 @@ class BatchedPong(BatchedEnv):
         for group, share in zip(self.groups, self.shares, strict=True):
             pictures, rewards[share], game_over[share] = group.answer()
             self.frames[share, 1] = np.frombuffer(pictures, np.uint8).reshape(-1, *self.frames.shape[2:])
-        return self._observe(self.frames), rewards, game_over
+        return self._observe(slice(None)), rewards, game_over
 
     def _draw(self, slot: int) -> np.ndarray:
         group, share = next(pair for pair in zip(self.groups, self.shares, strict=True) if slot < pair[1].stop)
@@ -142,6 +136,14 @@ class BatchedPong(BatchedEnv):
     def close(self) -> None:
         for group in self.groups:
             group.close()
+
+
+class BatchedAlePong(BatchedPong):
+    """What `PongInput` makes of one of ALE's Pong ids, for many games at once. Action 2 stands still."""
+
+    state_names = (*BatchedPong.state_names, "last_actions")
+    n_actions = 3
+    observations = tuple(PICTURE_SHAPES)
 
 
 class PongEnv(SingleEnv):

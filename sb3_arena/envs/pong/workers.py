@@ -7,14 +7,15 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from sb3_arena.common.processes import PIPE_ERRORS, start_child
 from sb3_arena.envs.pong import emulators
 
 
 class LocalGroup:
     """Runs in this process, and only when asked for the answer, by which time the workers are busy too."""
 
-    def __init__(self, n_games: int, cell: int) -> None:
-        self.emulators = emulators.Emulators(n_games, cell)
+    def __init__(self, n_games: int, observation: str) -> None:
+        self.emulators = emulators.Emulators(n_games, observation)
 
     def ask(self, method: str, *arguments: Any) -> None:
         self._call = method, arguments
@@ -29,19 +30,16 @@ class LocalGroup:
 
 def _stop(process: subprocess.Popen) -> None:
     process.kill()
-    with suppress(BrokenPipeError), process:  # Closes the pipes and waits.
+    with suppress(*PIPE_ERRORS), process:  # Closes the pipes and waits.
         pass
 
 
 class WorkerGroup:
     """Runs in a process of its own. It is not `multiprocessing`'s, so users' scripts need no `__main__` guard."""
 
-    def __init__(self, n_games: int, cell: int) -> None:
-        command = [sys.executable, "-P", emulators.__file__, str(n_games), str(cell)]
-        # In its own session, Ctrl-C reaches only the parent, which may still need the worker to save a checkpoint.
-        self.process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
+    def __init__(self, n_games: int, observation: str) -> None:
+        command = [sys.executable, "-P", emulators.__file__, str(n_games), observation]
+        self.process: Any = start_child(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.close = weakref.finalize(self, _stop, self.process)
         self._owes_answer = False
 
@@ -52,13 +50,13 @@ class WorkerGroup:
             self.process.stdin.write(pickle.dumps((method, arguments)))
             self._owes_answer = True
             self.process.stdin.flush()
-        except BrokenPipeError:
+        except PIPE_ERRORS:
             raise self._death() from None
 
     def answer(self) -> Any:
         try:
             answer = pickle.load(self.process.stdout)
-        except (EOFError, pickle.UnpicklingError):
+        except PIPE_ERRORS:
             raise self._death() from None
         self._owes_answer = False
         return answer

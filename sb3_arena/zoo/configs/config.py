@@ -133,6 +133,9 @@ class Config:
         if "frameskip" not in self.env_kwargs and self._skips_atari_frames():
             self.values = overlay(self.values, {"env_kwargs.frameskip": 1})  # Or the two skips would multiply.
             self.env_kwargs["frameskip"] = 1
+        if wrapper := self._wrapper_for_policy():
+            self.values = {**self.values, "env_wrapper": f"sb3_arena.envs.{wrapper.__name__}"}
+            self.env_wrappers = [partial(wrapper)]
         if "shared_policy" not in self.values and self._shares_by_default():
             self.values = {**self.values, "shared_policy": True}
         #: Whether each agent is an env of its own to the algorithm, where there is no self-play.
@@ -201,6 +204,12 @@ class Config:
             if parameter.name in ("frame_skip", "skip")
         ]
         return any(isinstance(skip, int) and skip > 1 for skip in skips) and is_atari(self.env_id)
+
+    def _wrapper_for_policy(self) -> type | None:
+        """The wrapper that the policy needs around an Atari env, if the config leaves that env bare."""
+        wrapper = getattr(self.algorithm.policy_aliases.get(self.policy, self.policy), "atari_wrapper", None)
+        is_bare = not (self.env_wrappers or self.vec_env_wrappers)
+        return wrapper if wrapper and is_bare and is_atari(self.env_id) else None
 
     def _shares_by_default(self) -> bool:
         """Only MADDPG is made for a whole match."""

@@ -115,10 +115,10 @@ class Agent(ABC):
     def plays_deterministically(self, deterministic: bool | None = None) -> bool:
         """Whether to take the likeliest actions.
 
-        :param deterministic: the user's choice. None is True, except on Atari and MiniGrid.
+        :param deterministic: the user's choice. None is True, except on MiniGrid and, but for `PongPolicy`, on Atari.
         """
         if deterministic is None:
-            return self.env_id is None or plays_deterministically(self.env_id)
+            return self.env_id is None or bool(atari_wrapper_of(self.model)) or plays_deterministically(self.env_id)
         return deterministic
 
     def evaluation_env(self, n_episodes: int) -> VecEnv:
@@ -187,6 +187,11 @@ class Agent(ABC):
         if self._random_play is None:  # On one env, as the number of envs would decide which matches are played.
             self._random_play = random_play(unwrap_vec_wrapper(self.evaluation_env(1), EpisodeMonitor) or env)
         return judge(lambda side: measure(partial(play, side)), teams, roster, self._random_play)
+
+
+def atari_wrapper_of(model: BaseAlgorithm) -> Any:
+    """The wrapper through which the model's policy plays an Atari game, if it has one of its own."""
+    return getattr(getattr(model, "policy", None), "atari_wrapper", None)
 
 
 def close_env(env: VecEnv) -> None:

@@ -19,16 +19,17 @@ from sb3_arena.envs.agent_slots import AgentsAsSlots
 from sb3_arena.envs.foreign import as_vec_env
 from sb3_arena.envs.make import make_vec_env
 from sb3_arena.envs.players import fits, outer_statistics
+from sb3_arena.envs.resolve import is_bare_atari
 from sb3_arena.envs.self_play.one_side import OneSide
 from sb3_arena.zoo.configs.algorithms import ALGORITHMS, OWN_ALGORITHMS, algorithm_class
-from sb3_arena.zoo.runs.agent_base import Agent, check_device, spec_of_copies
+from sb3_arena.zoo.runs.agent_base import Agent, atari_wrapper_of, check_device, spec_of_copies
 from sb3_arena.zoo.runs.agent_file import read_kind, read_state
 from sb3_arena.zoo.runs.loading import load_lone_model
 from sb3_arena.zoo.runs.normalization import as_wrapper_statistics, statistics_of
 
 
 class LoneAgent(Agent):
-    """A model with no config. It gets the normalisation that it was trained with, and no other wrapper.
+    """A model with no config. It gets the normalisation that it was trained with, and `PongPolicy` its input.
 
     :param model: any SB3 algorithm.
     :param env: an id, or an env object, which is not closed. None serves where nothing is played.
@@ -51,7 +52,10 @@ class LoneAgent(Agent):
         if env_kwargs and not isinstance(env, str):
             raise ValueError("env_kwargs go with the id of an env. Give one with --env.")
         self.model, self.has_env, self._statistics = model, env is not None, statistics
-        self._env: Any = env if env is None or isinstance(env, str) else _as_played(env)
+        self._wrapper = atari_wrapper_of(model) if atari_wrapper_of(model) and is_bare_atari(env) else None
+        if env is not None and not isinstance(env, str):
+            env = _as_played(self._wrapper(env) if self._wrapper else env)
+        self._env: Any = env
         self._env_kwargs = dict(env_kwargs or {})
 
     @property
@@ -90,7 +94,7 @@ class LoneAgent(Agent):
 
     def _make_evaluation_env(self, n_envs: int) -> VecEnv:
         with explained(f"Cannot make {self._env}", gym.error.Error):
-            return make_vec_env(self._env, n_envs, self.seed, self._env_kwargs)
+            return make_vec_env(self._env, n_envs, self.seed, self._env_kwargs, wrapper_class=self._wrapper)
 
 
 def _as_played(env: Any) -> VecEnv:

@@ -48,7 +48,7 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
             n_envs,
             seed,
             env_kwargs,
-            wrapper_class=partial(_wrapped, wrappers=config.env_wrappers) if config.env_wrappers else None,
+            wrapper_class=_as_one(config.env_wrappers),
             vec_env_cls=EnvProcesses if in_processes else None,
             monitor_kwargs=config.monitor_kwargs,
         )
@@ -88,6 +88,13 @@ def _vec_wrappers(config: Config, shares_policy: bool) -> list[partial]:
 
 def _makes(make: Any, *kinds: type) -> bool:
     return issubclass(make.func, kinds)
+
+
+def _as_one(wrappers: Sequence[partial]) -> Callable | None:
+    """A lone wrapper that knows of a batched env stays as it is, for `make_vec_env` to ask it."""
+    if len(wrappers) == 1 and hasattr(wrappers[0].func, "batched"):
+        return wrappers[0]
+    return partial(_wrapped, wrappers=wrappers) if wrappers else None
 
 
 def _wrapped(env: Any, wrappers: Sequence[Callable]) -> Any:
