@@ -20,6 +20,7 @@ def space_of(text, tmp_path, algo="cem", values=None):
         ("reinforce", "CartPole-v1"),
         ("reinforce", "Acrobot-v1"),
         ("reinforce", "sb3_arena/Pong-v0"),
+        ("reinforce", "ALE/Pong-v5"),
         ("maddpg", "sb3_arena/Tennis-v0"),
         ("ppo", "Pendulum-v1"),
     ],

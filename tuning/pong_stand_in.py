@@ -1,7 +1,7 @@
 """A quick stand-in for Pong's emulator, to search settings on. No reported figure comes from it.
 
-Its rules were read off the real game, frame by frame, and a test holds it to the same pictures and points. It draws no
-scores. Train on `StandIn-v0` and `StandInAle-v0` as on `sb3_arena/Pong-v0` and on `ALE/Pong-v5` behind `PongInput`.
+Its rules were read off the real game, and a test compares the opening of a game with the emulator's. It is not exact,
+and it draws no scores. `pong_search.py` trains on it.
 """
 
 from typing import Any
@@ -112,4 +112,4 @@ class StandInPong(BatchedPong):
 
 
 class StandInAlePong(StandInPong, BatchedAlePong):
-    """The same with a third action. `ALE/Pong-v5` is observation="centred", sticky_actions=0.25 and noop_max=0."""
+    """The same with a third action."""

@@ -46,15 +46,15 @@ class PongPolicy(ReinforcePolicy):
     :param activation: "relu" (the default) or "sigmoid".
     :param init: "scaled" (the default) starts with small weights around 0; "uniform" draws every weight from [0, 1].
     :param hidden_lr_scale: multiplies the learning rate of the weights that each pixel has of its own, on top of that
-        pixel's step size. None is 10 for the court and without shapes, and otherwise 0, which leaves only the shapes.
+        pixel's step size. None is 10 without shapes, and with them 0, at which only the shapes learn.
     :param pixel_init_std: without shapes, the standard deviation of the pixels' first weights (0.18). Few pixels are
         lit at once, so it does not shrink with their number.
     :param least_lit_count: a pixel counts as lit at least this many times (18), which caps its step size.
     :param warm_up_pictures: until this many are seen (60,000), counts are scaled up to what they would then be.
     :param smooth: learn the matrix as a mix of smooth shapes (True), if the observations are Pong's. Otherwise each
         input learns alone, and the value is a second readout of the hidden layer.
-    :param centre_sums: with `init="uniform"`, let the first rallies set the biases that centre each layer's sums, and
-        shrink a layer whose sums spread too widely (True).
+    :param centre_sums: with `init="uniform"`, centre and shrink each layer's sums once the first rallies are in
+        (True). Without this, the policy starts out certain of one move, and does not learn.
     :param gain: with shapes, multiplies the hidden layer's first weights and its learning rate, and so makes units
         sharper. None is 1 for pictures and 2 for positions, and four times that with the sigmoid.
     :param shape_init_std: the standard deviation of the shapes' first weights, before the gain. None is 0.12 for
@@ -119,7 +119,7 @@ class PongPolicy(ReinforcePolicy):
         self.pixel_init_std, self.value_lr_scale = pixel_init_std, value_lr_scale
         # The sigmoid's slope is at most a quarter of ReLU's. Eight numbers need sharper units than a picture does.
         is_sigmoid, is_positions = activation == "sigmoid", kind == "positions"
-        self.hidden_lr_scale = _given_or(hidden_lr_scale, 10 if kind in (None, "court") else 0)
+        self.hidden_lr_scale = _given_or(hidden_lr_scale, 0 if kind else 10)
         self.gain = _given_or(gain, (2 if is_positions else 1) * (4 if is_sigmoid and kind else 1))
         self.shape_init_std = _given_or(shape_init_std, 0.25 if is_positions else 0.12)
         self.output_lr_scale = _given_or(output_lr_scale, 2 if is_sigmoid else 1)
@@ -146,6 +146,8 @@ class PongPolicy(ReinforcePolicy):
             nn.Linear(hidden_units, 1) if shapes is None else Mlp([shapes.shape[1], *value_arch, 1], nn.ReLU)
         )
         self._draw_first_weights()
+        if self.sees_pixels and self.has_shapes and self.hidden.weight is not None:
+            self.hidden.weight.requires_grad_(self.hidden_lr_scale > 0)
         self.register_buffer("lit_counts", th.zeros(n_inputs))
         self.register_buffer("n_pictures", th.zeros(()))
 
@@ -188,7 +190,6 @@ class PongPolicy(ReinforcePolicy):
     def make_optimizer(self, learning_rate: float) -> th.optim.Optimizer:
         scales = {self.hidden.weight: self.hidden_lr_scale if self.sees_pixels else 1.0}
         if self.has_shapes:
-            scales[self.hidden.weight] *= self.gain
             scales |= dict.fromkeys([self.hidden.shape_weights, self.hidden.bias], self.gain)
             scales |= dict.fromkeys(self.output.parameters(), self.output_lr_scale)
             scales |= dict.fromkeys(self.value_output.parameters(), self.value_lr_scale)
@@ -243,19 +244,23 @@ class PongPolicy(ReinforcePolicy):
     def observe(self, rows: np.ndarray) -> None:
         is_first = not self.n_pictures.item()
         self.n_pictures.add_(len(rows))
-        if self.sees_pixels and self.hidden.weight is not None:
+        if self.sees_pixels and self.hidden_lr_scale:
             self._set_step_sizes(rows)
-        elif not self.has_shapes:
+        elif not (self.sees_pixels or self.has_shapes):
             super().observe(rows)
         if is_first and self.init == "uniform" and self.centre_sums:
             self._centre(rows)
 
     @th.no_grad()
     def _centre(self, rows: np.ndarray) -> None:
-        """Shift and shrink each layer's sums, so that over these rows they have a mean of 0 and a small spread."""
+        """Shift and shrink each layer, so that over these rows its sums have a mean of 0 and a small spread."""
         inputs = th.as_tensor(self._inputs(rows), device=self.device)
-        _standardize(self.hidden, self.hidden(inputs).cpu(), self.gain)
-        _standardize(self.output, self.output(self._stock_features(rows)), 0.1)
+        for layer, spread in (self.hidden, 0.4 * self.gain), (self.output, 0.1):
+            layer.weight.sub_(0.5)  # Or all sums would rise and fall together, with the number of lit pixels.
+            sums = (layer(inputs) if layer is self.hidden else layer(self._stock_features(rows))).to(layer.bias)
+            factor = (spread / sums.var(0, correction=0).mean().sqrt()).clamp(max=1)
+            layer.weight.mul_(factor)
+            layer.bias.copy_(-factor * sums.mean(0))
 
     def _set_step_sizes(self, rows: np.ndarray) -> None:
         """Give each pixel's own weights a step size of their own.
@@ -286,10 +291,3 @@ def _check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -
             f"shape {observation_space.shape}. Use ALE/Pong-v5, PongNoFrameskip-v4 or sb3_arena/Pong-v0; if you make "
             "ALE's envs yourself, wrap each in sb3_arena.envs.PongInput. For another game, use MlpPolicy or CnnPolicy."
         )
-
-
-def _standardize(layer: Any, sums: th.Tensor, spread: float) -> None:
-    """Give a layer whose biases are 0, and whose outputs are `sums`, outputs of mean 0 and at most this spread."""
-    factor = (spread / sums.var(0, correction=0).mean().sqrt()).clamp(max=1)
-    layer.weight.mul_(factor)
-    layer.bias.copy_(-factor * sums.mean(0))

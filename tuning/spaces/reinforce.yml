@@ -22,12 +22,14 @@ CartPole-v1:
   policy_kwargs.net_arch: [[32], [64], [32, 32], [64, 64]]
 
 # Here an episode is a rally.
-sb3_arena/Pong-v0:
-  learning_rate: {low: 0.001, high: 0.005, log: true}
-  gamma: {low: 0.98, high: 0.998}
-  n_episodes: {low: 12, high: 48, log: true}
-  episode_decay: {low: 0.75, high: 0.92}
-  gae_lambda: {low: 0.85, high: 0.98}
+sb3_arena/Pong-v0: &pong
+  learning_rate: {low: 0.002, high: 0.008, log: true}
+  gamma: {low: 0.97, high: 0.995}
+  n_episodes: {low: 4, high: 24, log: true}
+  episode_decay: {low: 0.8, high: 0.94}
+  gae_lambda: {low: 0.7, high: 0.95}
   clip_range: {low: 0.15, high: 0.6, log: true}
-  ent_coef: {low: 0.001, high: 0.01, log: true}
-  batch_size: [512, 1024, 2048]
+  ent_coef: {low: 0.002, high: 0.02, log: true}
+  batch_size: [256, 512, 1024]
+
+atari: *pong
