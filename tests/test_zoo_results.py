@@ -98,6 +98,17 @@ def test_runs_that_differ_in_a_setting_are_never_one_group():
     assert left_out == {repeated: f"{again} has the same settings and seed."}
 
 
+def test_builds_of_one_name_are_never_one_group():
+    envs = ["unity:one_arm/Reacher.x86_64", "unity:twenty_arms/Reacher.x86_64"]
+    recorded(env=envs[0]), recorded(env=envs[1]), recorded(env=envs[1], seed=1)
+    groups = group_seeds(select_runs("logs"), left_out := {})
+    assert [(group.setting, len(group.runs)) for group in groups] == [
+        (f"env_id={envs[0]}", 1),
+        (f"env_id={envs[1]}", 2),
+    ]
+    assert not left_out
+
+
 def test_an_algorithm_keeps_its_colour_and_the_default_is_its_evaluations(drawn):
     recorded("cem", scores=(1, 2)), recorded("cem", seed=1, scores=(3, 4, 9)), recorded("ppo")
     recorded("ppo", "Other-v0")

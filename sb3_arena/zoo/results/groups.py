@@ -19,7 +19,7 @@ LeftOut = dict[Path, str]
 #: The flags of `train` that change what a run ends with, or what it is scored on.
 _FLAGS = ("trained_agent", "target_score", "until_solved", "eval_env_kwargs")
 #: Settings that change the task, and so matter beside other algorithms too.
-_OF_THE_TASK = ("env_kwargs.", "eval_env_kwargs.")
+_OF_THE_TASK = ("env_id", "env_kwargs.", "eval_env_kwargs.")
 
 
 class Group(NamedTuple):
@@ -73,6 +73,8 @@ def _settings_of(run: RunFolder, arguments: dict[str, Any]) -> dict[str, str]:
     """All that decides a run but its seed, as text under dotted keys."""
     settings = read_yaml(run.settings / "config.yml")
     settings.pop("n_workers", None)  # The machine decides it.
+    # Runs are named after the id's last part, which two Unity builds or two modules' envs may share.
+    settings["env_id"] = arguments["env"]
     # rl_zoo3 keeps these two beside the config, if they came from the command line.
     if isinstance(budget := arguments.get("n_timesteps"), int) and budget > 0:
         settings["n_timesteps"] = budget
