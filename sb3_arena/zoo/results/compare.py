@@ -222,6 +222,6 @@ def _rows(group: Group, outcomes: dict[RunFolder, dict[str, _Outcome]]) -> Itera
 
 
 def _median(costs: Sequence[float]) -> float | None:
-    """A run that never got there is dearer than all that did. None if the middle one is such, or one is unknown."""
+    """A run that never got there costs more than all that did. None if the middle one is such, or one is unknown."""
     median = float(np.median(costs))
     return median if math.isfinite(median) else None

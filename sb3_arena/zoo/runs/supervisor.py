@@ -16,6 +16,7 @@ from sb3_arena.common.files import FileInUseError, set_aside
 from sb3_arena.common.scores import log_means
 from sb3_arena.common.signals import StopRequest, ended_by_second_sigterm, stop_signals_handled_by
 from sb3_arena.common.solved import StopWhenSolved
+from sb3_arena.zoo.runs.agent_base import are_envs_cheap
 from sb3_arena.zoo.runs.agent_file import read_state, write_agent
 from sb3_arena.zoo.runs.env_state import get_env_state
 from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, Evaluation
@@ -30,7 +31,7 @@ from sb3_arena.zoo.runs.wrapping import call
 #: Checkpoints take at most about this share of a run's time.
 TIME_SHARE = 0.05
 AUTOMATIC_EVALUATIONS = 20
-#: Dear evaluations are spread out, but only so far that they still make a curve.
+#: Costly evaluations are spread out, but only so far that they still make a curve.
 _MOST_INTERVALS_BETWEEN_EVALUATIONS = 4
 _LEAST_STEPS_BETWEEN_EVALUATIONS = 1000
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -179,9 +180,9 @@ class Supervisor(BaseCallback):
         if not self.skips_evaluations:
             return 0
         n_intervals, last = 1, max(self.history, default=0)
-        if self.history and not getattr(self.experiment.training_env().unwrapped, "has_cheap_slots", False):
+        if self.history and not are_envs_cheap(self.experiment.training_env()):
             length = self.history[last]["ep_lengths"].mean()
-            if length >= MAX_EPISODE_STEPS:  # Episodes that never end are too dear to play again and again.
+            if length >= MAX_EPISODE_STEPS:  # Episodes that never end are too costly to play again and again.
                 return last + int(length / EVALUATION_SHARE)
             cost = self.history[last]["n_episodes"] * length / (EVALUATION_SHARE * self.eval_freq)
             n_intervals = min(max(round(cost), 1), _MOST_INTERVALS_BETWEEN_EVALUATIONS)
