@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 from sb3_arena import CEM, MADDPG, REINFORCE, StopWhenSolved, make_vec_env
-from sb3_arena.common.solved import episode_scores, reward_threshold, solving_episode, verdict
+from sb3_arena.common.solved import JointEpisodes, reward_threshold, solving_episode, verdict
 from sb3_arena.envs import AgentsAsSlots
 from sb3_arena.zoo import export, load_agent
 from sb3_arena.zoo.results.records import read_episodes
@@ -49,7 +49,8 @@ def test_the_rule_by_hand():
     assert solving_episode([0.1] * 100, 0.1) == 100
     assert solving_episode([float(np.float32(0.7))] * 100, 0.7) == 100  # It is 0.69999999.
     assert solving_episode([0] * 100 + [1] * 50 + [0] * 200, 0.5) == 150
-    assert episode_scores([1, 3, 5, 9, 4], 2).tolist() == [2, 7]
+    assert JointEpisodes(2).scores([1, 3, 5, 9, 4]).tolist() == [2, 7]
+    assert JointEpisodes(2, "max").scores([1, 3, 9, 5, 4]).tolist() == [3, 9]
     assert verdict(range(1, 131), 70.5).startswith("Solved at episode 120: episodes 21 to 120 averaged 70.5.")
     assert verdict(range(1, 111), 70.5).startswith(
         "Not solved in 110 episodes: at best, episodes 11 to 110 averaged 60.5"
@@ -208,8 +209,10 @@ def test_sb3s_actors_are_handed_in_with_their_normalisation(algorithm, env_id):
     env, raw = VecNormalize(make_vec_env(env_id)), np.random.default_rng(0).normal([-0.5, 0], [0.3, 0.02], (50, 2))
     env.obs_rms.update(raw)
     model = scrambled(algorithm("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [8, 8]}, seed=0))
+    Path("scores.png").touch()
     result = export(model, format="udacity")
     assert result.files == [Path("checkpoint_actor.pth")]
+    assert "scores.png in that folder must be from another model" in str(result)
     assert "No checkpoint_critic.pth" in str(result) and "no scores and no plot" in str(result)
     outputs = loaded(Actor(2, 3 if algorithm is DQN else 1, 8), result.files[0])(th.tensor(raw).float())
     expected = model.predict(env.normalize_obs(raw), deterministic=True)[0]

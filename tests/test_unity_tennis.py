@@ -24,6 +24,17 @@ def test_maddpg_learns_in_the_udacity_build_and_plays_on_in_the_simulator(cli, t
     assert "Wrote hand_in/checkpoint_critic.pth" in cli("export --format udacity -o hand_in").out
 
 
+def test_single_agents_are_scored_by_the_courses_rule(cli, tmp_path):
+    """SB3's algorithms get each agent as a parallel env. An episode still scores the better of the two."""
+    path = build(tmp_path, "Tennis", game="tennis", protocol="API-4", size=1, shuffle=True)
+    flags = "-n 900 --seed 0 --eval-freq -1 --verbose 0 -params learning_starts:900 buffer_size:900"
+    cli(f"train --algo ddpg --env unity:{path} --until-solved {flags}")
+    assert "The threshold is 0.5" in cli("export --format udacity -o hand_in").out
+    totals = pd.read_csv("logs/ddpg/unity-Tennis_1/0.monitor.csv", skiprows=1)["r"].to_numpy().reshape(-1, 2)
+    assert (totals[:, 0] != totals[:, 1]).any()
+    assert pd.read_csv("hand_in/scores.csv")["score"].tolist() == totals.max(1).tolist()
+
+
 def test_a_model_from_the_simulator_plays_in_the_udacity_build(cli, tmp_path):
     path = build(tmp_path, "Tennis", game="tennis", protocol="API-4", size=1)
     (run,) = PRETRAINED.glob("maddpg/*Tennis*")

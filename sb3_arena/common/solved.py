@@ -1,7 +1,7 @@
 """When a task counts as solved: the mean score of 100 training episodes in a row reaches the env's threshold."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -25,14 +25,20 @@ def reward_threshold(env: VecEnv) -> float | None:
     return getattr(_declared(env, "spec"), "reward_threshold", None) if own is None else own
 
 
-def envs_per_episode(env: VecEnv) -> int:
-    """How many parallel envs play one episode together, as the twenty arms of Udacity's Reacher do."""
-    return _declared(env, "envs_per_episode") or 1
+class JointEpisodes(NamedTuple):
+    """How many parallel envs play one episode together, and whether it scores their "mean" or their "max"."""
 
+    n_envs: int = 1
+    rule: str = "mean"
 
-def episode_scores(scores: Sequence[float] | np.ndarray, n_together: int) -> np.ndarray:
-    """The mean of each `n_together` scores in turn. A rest that fills no group is left out."""
-    return np.reshape(scores[: len(scores) - len(scores) % n_together], (-1, n_together)).mean(1)
+    @classmethod
+    def of(cls, env: VecEnv) -> Self:
+        return cls(_declared(env, "envs_per_episode") or 1, _declared(env, "episode_rule") or "mean")
+
+    def scores(self, totals: Sequence[float] | np.ndarray) -> np.ndarray:
+        """One for each `n_envs` totals in turn. A rest that fills no episode is left out."""
+        rows = np.reshape(totals[: len(totals) - len(totals) % self.n_envs], (-1, self.n_envs))
+        return rows.max(1) if self.rule == "max" else rows.mean(1)
 
 
 def window_means(scores: Sequence[float] | np.ndarray, window: int = WINDOW) -> np.ndarray:
@@ -105,7 +111,7 @@ class StopWhenSolved(BaseCallback):
             )
         self._monitor: Any = unwrap_vec_wrapper(env, EpisodeMonitor)
         self._n_read = len(self._monitor.scores) if self._monitor else 0
-        self._n_together = envs_per_episode(env)
+        self._joint = JointEpisodes.of(env)
         self._count([])
 
     def _on_step(self) -> bool:
@@ -125,8 +131,8 @@ class StopWhenSolved(BaseCallback):
         assert self.threshold is not None
         self._uncounted += new_scores
         first = max(len(self.scores) - self.window + 1, 0)  # Of the first window that has not been judged.
-        episodes = episode_scores(self._uncounted, self._n_together).tolist()
-        del self._uncounted[: len(episodes) * self._n_together]
+        episodes = self._joint.scores(self._uncounted).tolist()
+        del self._uncounted[: len(episodes) * self._joint.n_envs]
         self.scores += episodes
         if self.solved_at is None and (episode := solving_episode(self.scores[first:], self.threshold, self.window)):
             self.solved_at = first + episode

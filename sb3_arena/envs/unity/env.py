@@ -66,8 +66,10 @@ class UnityVecEnv(VecEnv):
     is_slow_to_seed = True
     #: The mean score of 100 episodes that solves one of Udacity's builds.
     reward_threshold: float | None = None
-    #: How many parallel envs' episodes the course averages into one: Reacher's arms.
+    #: How many parallel envs play one of the course's episodes: Reacher's arms, or Tennis's two single agents.
     envs_per_episode = 1
+    #: Whether such an episode scores the "mean" or the "max" of their totals.
+    episode_rule = "mean"
 
     def __init__(
         self,
@@ -162,15 +164,15 @@ class UnityVecEnv(VecEnv):
         self._layout = Layout([replace(x, team=team_of[i]) for i, x in enumerate(agents)], roster, form)
 
     def _follow_the_course(self, project: str, score_rule: str) -> None:
-        if project == "Tennis":
-            if self._match_size != 2:
-                return
+        if project == "Tennis" and self._match_size == 2:
             self.cooperative = True  # Declare what our simulator does.
             self.symmetry = Symmetry(agents=(1, 0)) if self.symmetry is None else self.symmetry
-        if not self._is_match or score_rule == udacity.SCORE_RULES.get(project, "sum"):
+        course_rule = udacity.SCORE_RULES.get(project, "sum")
+        n_together = {"Tennis": 2, "Reacher": len(self._stage.seatings[0].agents)}.get(project, 1)
+        if n_together % self._match_size == 0 and (self._match_size == 1 or score_rule == course_rule):
             self.reward_threshold = udacity.THRESHOLDS.get(project)
-        if project == "Reacher":
-            self.envs_per_episode = len(self._stage.seatings[0].agents) // self._match_size
+            if n_together > self._match_size:
+                self.envs_per_episode, self.episode_rule = n_together // self._match_size, course_rule
 
     @property
     def agent_ids(self) -> list[list[int]]:

@@ -14,15 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
-from sb3_arena.common.solved import (
-    WINDOW,
-    envs_per_episode,
-    episode_scores,
-    reward_threshold,
-    solving_episode,
-    verdict,
-    window_means,
-)
+from sb3_arena.common.solved import WINDOW, JointEpisodes, reward_threshold, solving_episode, verdict, window_means
 from sb3_arena.maddpg.actor_critic import Critic
 from sb3_arena.maddpg.policies import MlpPolicy as MaddpgPolicy
 from sb3_arena.networks.policies import StochasticPolicy
@@ -65,18 +57,21 @@ def udacity_files(agent: Agent, folder: Path, scores: Sequence[float] | None, th
         notes.append(f"The critic's layers are {layer_sizes(critics[0])}.")
     except _NoCourseForm as error:
         notes.append(f"No checkpoint_critic.pth is written. {error}")
-    if leftovers := sorted(path.name for path in folder.glob("checkpoint_*.pth") if path not in contents):
-        notes.append(f"{', '.join(leftovers)} in that folder must be from another model.")
 
     own_scores, own_threshold = _from_run(agent)
     episodes = own_scores if scores is None else np.asarray(scores, float)
     threshold = own_threshold if threshold is None else threshold
-    if not len(episodes):
-        return Files(contents, [*notes, "There are no training episodes on record, so no scores and no plot either."])
-    contents[folder / "scores.csv"] = _table(episodes)
-    contents[folder / "scores.png"] = _plot(episodes, threshold)
-    unknown = "The env has no reward_threshold, so the plot shows none. Give one with --threshold."
-    return Files(contents, [*notes, unknown if threshold is None else verdict(episodes, threshold)])
+    if len(episodes):
+        contents[folder / "scores.csv"] = _table(episodes)
+        contents[folder / "scores.png"] = _plot(episodes, threshold)
+        unknown = "The env has no reward_threshold, so the plot shows none. Give one with --threshold."
+        notes.append(unknown if threshold is None else verdict(episodes, threshold))
+    else:
+        notes.append("There are no training episodes on record, so no scores and no plot either.")
+    present = (path for name in ("checkpoint_*.pth", "scores.csv", "scores.png") for path in folder.glob(name))
+    if leftovers := sorted(path.name for path in present if path not in contents):
+        notes.append(f"{', '.join(leftovers)} in that folder must be from another model.")
+    return Files(contents, notes)
 
 
 def _course_actors(agent: Agent) -> list[PlainNetwork]:
@@ -149,7 +144,8 @@ def _from_run(agent: Agent) -> tuple[np.ndarray, float | None]:
     run = RunFolder.open(agent.path.parent)
     if not isinstance(given := run.read_arguments().get("until_solved"), bool | None):
         threshold = given
-    return episode_scores(read_episodes(run.path)["reward"], 1 if env is None else envs_per_episode(env)), threshold
+    joint = JointEpisodes() if env is None else JointEpisodes.of(env)
+    return joint.scores(read_episodes(run.path)["reward"]), threshold
 
 
 def _table(scores: np.ndarray) -> bytes:
