@@ -63,7 +63,9 @@ def build_parser() -> argparse.ArgumentParser:
     tuner = command("tune", "search for better settings", tuning.run, argument_default=argparse.SUPPRESS)
     add_config_flags(tuner)
     tuning.add_flags(tuner, whole_number)
-    export.add_flags(command("export", "write an agent as ONNX or as a plain state dict", export.run))
+    export.add_flags(
+        command("export", "write an agent for onnxruntime, Unity, plain torch or Udacity's course", export.run)
+    )
     launcher = command("zoo", "run one of rl_zoo3's own scripts with our algorithms in it", _launch_zoo)
     launcher.add_argument("script", help="train, enjoy, plot_train, all_plots or plot_from_file")
     launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="that script's own flags")

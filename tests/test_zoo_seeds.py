@@ -82,6 +82,17 @@ def test_one_ctrl_c_stops_them_all_and_one_command_carries_them_on(cli, printed)
     assert "have finished" in cli("train --resume logs", 1).err
 
 
+def test_an_interrupted_resume_passes_its_flags_on_to_runs_that_had_not_started(cli):
+    cli(f"{with_callback('CtrlC', step=1500)} --seed 0 1 --verbose 0")
+    advice = cli("train --resume logs -n 2000 --until-solved 400 -P --n-jobs 1", 130).err.partition("Carry on with: ")[
+        2
+    ]
+    Path("no more").touch()
+    output = cli(advice.removeprefix("sb3-arena")).out
+    assert [load_agent(run.path).model.num_timesteps for run in runs_under("logs")] == [2000, 2000]
+    assert output.count("Not solved") == output.count("The threshold is 400") == 2
+
+
 @pytest.mark.parametrize(("dies", "message"), [(False, "The robot is unplugged"), (True, "died with exit code 9")])
 def test_a_seed_that_fails_does_not_stop_the_others(cli, dies, message):
     error = cli(f"{with_callback('FailsOnSeed', seed=0, dies=dies)} --seed 0 1 --n-jobs 1", 1).err

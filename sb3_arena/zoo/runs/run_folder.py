@@ -190,8 +190,14 @@ def empty_parents_removed(log_folder: str | Path, algo: str) -> Iterator[None]:
         raise
 
 
-def resume_command(runs: Sequence[RunFolder]) -> str:
-    return shell_command(["sb3-arena", "train", "--resume", *(run.path for run in runs)])
+def resume_command(runs: Sequence[RunFolder], **flags: Any) -> str:
+    """The command that resumes these runs, with any `flags` as `resume` takes them."""
+    words = ["sb3-arena", "train", "--resume", *(run.path for run in runs)]
+    for key, value in flags.items():
+        if value is not None and value is not False and value != []:
+            values = value if isinstance(value, list) else [] if value is True else [value]
+            words += [f"--{key.replace('_', '-')}", *values]
+    return shell_command(words)
 
 
 def latest_of(models: Sequence[Path]) -> Path | None:

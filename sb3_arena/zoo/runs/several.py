@@ -46,6 +46,7 @@ class Summary(NamedTuple):
     :param steps: the timesteps that this call trained it for.
     :param seconds: how long they took.
     :param solved_at: with ``until_solved``, the episode at which it solved the env, if it did.
+    :param verdict: with ``until_solved``, a sentence on whether it did, and how near it came. Otherwise it is empty.
     """
 
     folder: Path
@@ -53,6 +54,7 @@ class Summary(NamedTuple):
     steps: int
     seconds: float
     solved_at: int | None
+    verdict: str
 
 
 @dataclass
@@ -89,7 +91,7 @@ def train_seeds(config: Config, seeds: Iterable[int], n_jobs: int | None = None,
                 train = partial(train_queued, run, config, own)
                 tasks.append(_Task(run, own.seed, config, train, Standing(0, config.n_timesteps, {})))
             heading = f"Training {config.algo} on {config.env_id} for {config.n_timesteps:,} steps, {len(seeds)} seeds"
-            return _train_all(tasks, n_jobs, options, heading)
+            return _train_all(tasks, n_jobs, options, heading, {})
         except Exception:
             for task in tasks:
                 if not task.standing.steps_made and not task.run.final_model.exists():  # It never got going.
@@ -123,7 +125,8 @@ def resume_runs(
         train = partial(carry_on, run, n_timesteps, flags)
         tasks.append(_Task(run, run.seed(), config, train, Standing(0, left, {})))
     _, options = settle(tasks[0].config, flags)
-    return _train_all(tasks, _at_once(n_jobs, len(tasks)), options, f"Resuming {len(tasks)} of the runs")
+    changes = {"n_timesteps": n_timesteps, **flags}
+    return _train_all(tasks, _at_once(n_jobs, len(tasks)), options, f"Resuming {len(tasks)} of the runs", changes)
 
 
 def _checked(seeds: Iterable[int]) -> list[int]:
@@ -145,7 +148,10 @@ def _at_once(n_jobs: int | None, n_runs: int) -> int:
     return min(n_jobs, n_runs)
 
 
-def _train_all(tasks: Sequence[_Task], n_jobs: int, options: Options, heading: str) -> list[Summary]:
+def _train_all(
+    tasks: Sequence[_Task], n_jobs: int, options: Options, heading: str, changes: dict[str, Any]
+) -> list[Summary]:
+    """`changes` are the flags of a resume. A run records them only once it starts, so advice must repeat them."""
     env_ids = {task.config.env_id for task in tasks}
     n_jobs = 1 if UNITY_EDITOR in env_ids else n_jobs
     say = tqdm.write if options.verbose > 0 else lambda _: None
@@ -172,7 +178,7 @@ def _train_all(tasks: Sequence[_Task], n_jobs: int, options: Options, heading: s
         progress.close()
     summaries = [task.outcome for task in tasks if isinstance(task.outcome, Summary)]
     if len(summaries) < len(tasks) or request.signal is not None:
-        raise _why_unfinished(tasks, request)
+        raise _why_unfinished(tasks, request, changes)
     say(f"Compare them with: {shell_command(['sb3-arena', 'compare', *_folders_of(tasks)])}")
     return summaries
 
@@ -183,7 +189,7 @@ def _job(train: Callable[[Report], Result], report: Report) -> Summary | None:
         result = train(report)
     except KeyboardInterrupt:
         return None
-    return Summary(result.folder, result.evaluation, result.steps, result.seconds, result.solved_at)
+    return Summary(result.folder, result.evaluation, result.steps, result.seconds, result.solved_at, result.verdict)
 
 
 def _steps_left(tasks: Sequence[_Task]) -> int:
@@ -206,20 +212,20 @@ def _counts(tasks: Sequence[_Task]) -> list[str]:
 
 def _result_line(seed: int, summary: Summary) -> str:
     score = "" if summary.evaluation is None else f". Score: {summary.evaluation}"
-    solved = "" if summary.solved_at is None else f", solved at episode {summary.solved_at:,}"
-    return f"{summary.folder}: seed {seed}, {summary.steps:,} steps in {summary.seconds:.1f} s{solved}{score}"
+    verdict = summary.verdict and f"\n  {summary.verdict}"
+    return f"{summary.folder}: seed {seed}, {summary.steps:,} steps in {summary.seconds:.1f} s{score}{verdict}"
 
 
 def _folders_of(tasks: Sequence[_Task]) -> list[Path]:
     return list(dict.fromkeys(task.run.path.parent for task in tasks))
 
 
-def _why_unfinished(tasks: Sequence[_Task], request: StopRequest) -> BaseException:
+def _why_unfinished(tasks: Sequence[_Task], request: StopRequest, changes: dict[str, Any]) -> BaseException:
     """The signal's exception, or else the first run's error, with word of all the runs that did not finish."""
     failed = [task for task in tasks if isinstance(task.outcome, Exception)]
     notes = [f"Seed{'s' * (len(failed) > 1)} {', '.join(str(task.seed) for task in failed)} failed"] * bool(failed)
     if stopped := [task.run for task in tasks if task.outcome is None]:
-        notes.append(f"Carry on with: {resume_command(stopped)}")
+        notes.append(f"Carry on with: {resume_command(stopped, **changes)}")
     if request.signal is None and failed and isinstance(error := failed[0].outcome, Exception):
         own_notes = getattr(error, "__notes__", [])
         error.__notes__ = [notes[0], *own_notes, *notes[1:]]  # A command comes last, where it can be copied.

@@ -60,6 +60,7 @@ class Result:
     :param steps: the timesteps that this call trained for.
     :param seconds: how long they took, with the evaluations among them.
     :param solved_at: with ``until_solved``, the episode at which it solved the env, if it did.
+    :param verdict: with ``until_solved``, a sentence on whether it did, and how near it came. Otherwise it is empty.
     """
 
     folder: Path
@@ -68,6 +69,7 @@ class Result:
     steps: int
     seconds: float
     solved_at: int | None
+    verdict: str
 
 
 def train(config: Config, **flags: Any) -> Result:
@@ -320,8 +322,9 @@ def _train_in(
     if supervisor.signal is not None:
         raise supervisor.stop_request.as_exception("" if report else f"Stopped at step {supervisor.steps:,}. {advice}")
 
-    if supervisor.solving is not None:
-        say(supervisor.solving.verdict())
+    verdict = "" if supervisor.solving is None else supervisor.solving.verdict()
+    if verdict:
+        say(verdict)
     reason = f"Reached the target of {options.target_score:g}. " if supervisor.reached_target else ""
     say(f"{reason}Trained for {supervisor.steps - first_step:,} steps in {seconds:.1f} s")
     if evaluation is not None:
@@ -329,7 +332,7 @@ def _train_in(
     elif (score := supervisor.training_score()) is not None:
         say(f"The last training episodes, exploration included, averaged {score:.2f}. `evaluate` scores the model.")
     say(f"Model: {run.final_model}")
-    return Result(run.path, model, evaluation, supervisor.steps - first_step, seconds, supervisor.solved_at)
+    return Result(run.path, model, evaluation, supervisor.steps - first_step, seconds, supervisor.solved_at, verdict)
 
 
 def _final_evaluation(experiment: Experiment, supervisor: Supervisor, options: Options) -> Evaluation | None:
