@@ -1,11 +1,12 @@
 """The suite's measurements, as CSV files that are kept in the repository."""
 
+import ast
 import csv
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock
 
 
@@ -18,7 +19,7 @@ class Records:
 
     def find(self, **wanted: Any) -> list[dict[str, Any]]:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
-        rows = [{key: yaml.load(text, yaml.CSafeLoader) for key, text in row.items()} for row in csv.DictReader(lines)]
+        rows = [{key: _parsed(text) for key, text in row.items()} for row in csv.DictReader(lines)]
         return [row for row in rows if wanted.items() <= row.items()]
 
     def put(self, **values: Any) -> None:
@@ -30,6 +31,12 @@ class Records:
                 writer = csv.DictWriter(file, self.columns, lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(rows[key] for key in sorted(rows))
+
+
+def _parsed(text: str) -> Any:
+    with suppress(SyntaxError, ValueError):
+        return ast.literal_eval(text) if text else None
+    return text
 
 
 def _rounded(value: Any) -> Any:

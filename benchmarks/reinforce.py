@@ -64,7 +64,7 @@ LADDER = {
     "The default, with a learned value and GAE too": {},
     "Control with the default on the newest episode only": {"episode_decay": 0, "gradient_steps": 5},
 }
-LEARNING_RATES = (0.0002, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016)
+LEARNING_RATES = (0.00005, 0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
 MOST_EPISODES = 600
 LADDER_RUNS = Records("reinforce_ladder", "rung learning_rate seed", "episodes")
 
@@ -79,14 +79,14 @@ def _episodes_to_solve(rung: str, learning_rate: float, seed: int) -> int:
 
 
 def _best_rate(rung: str) -> float:
-    """Walk downhill from the middle of the grid."""
+    """Walk downhill from the middle of the grid. Where every run is cut off, go on to lower rates."""
 
     @cache
     def cost(index: int) -> float:
         return np.log([_episodes_to_solve(rung, LEARNING_RATES[index], seed) for seed in range(6)]).mean()
 
     index = len(LEARNING_RATES) // 2
-    while (best := min((i for i in (index, index - 1, index + 1) if 0 <= i < len(LEARNING_RATES)), key=cost)) != index:
+    while (best := min((i for i in (index - 1, index, index + 1) if 0 <= i < len(LEARNING_RATES)), key=cost)) != index:
         index = best
     return LEARNING_RATES[index]
 
@@ -96,7 +96,7 @@ def decay() -> str:
     rates = {rung: _best_rate(rung) for rung in LADDER}
     runs = {rung: [_episodes_to_solve(rung, rates[rung], seed) for seed in seeds(16)] for rung in LADDER}
     rows = [
-        (rung, f"{rates[rung]:g}", f"{np.median(n):g}", n.count(MOST_EPISODES), ratio_interval(runs["Textbook"], n))
+        (rung, np.format_float_positional(rates[rung]), f"{np.median(n):g}", n.count(MOST_EPISODES), ratio_interval(runs["Textbook"], n))
         for rung, n in runs.items()
     ]
     rows[0] = (*rows[0][:-1], "1x")
@@ -104,7 +104,7 @@ def decay() -> str:
     return f"""## REINFORCE: what old episodes add
 
 Episodes until 20 training episodes in a row average 195, on our simulator of CartPole with a limit of 200 steps; medians of 16
-seeds. Each row has its own learning rate, the best on 6 other seeds in a walk along a grid from {LEARNING_RATES[0]} to
+seeds. Each row has its own learning rate, the best on 6 other seeds in a walk along a grid from {LEARNING_RATES[0]:.5f} to
 {LEARNING_RATES[-1]}. A run is cut off at {MOST_EPISODES} episodes, and counts as that. Ratios have 95% bootstrap intervals.
 
 {table(("", "Learning rate", "Episodes", "Cut off", "Textbook / this"), rows)}

@@ -9,6 +9,8 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_arena.common.nesting import leaves
 
+#: SB3's `NatureCNN` shrinks a smaller picture to nothing.
+SMALLEST_CNN_SIDE = 36
 _NUMERIC = (spaces.Box, spaces.MultiBinary)
 _SUPPORTED = (*_NUMERIC, spaces.Discrete, spaces.MultiDiscrete)
 _HALF = np.dtype(np.float16)

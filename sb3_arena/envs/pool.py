@@ -28,7 +28,7 @@ class EnvPoolVecEnv(VectorEnvAdapter):
         names = {*envpool.make_spec(task).config._fields, "render_mode"} - {"num_envs", "batch_size", "seed"}
         for name in kwargs:
             check_choice("EnvPool argument", name, names)
-        self._make = partial(envpool.make_gymnasium, task, num_envs=n_envs, **kwargs)
+        self._make: partial[Any] = partial(envpool.make_gymnasium, task, num_envs=n_envs, **kwargs)
         super().__init__(self._make())
 
     def reset(self) -> Any:

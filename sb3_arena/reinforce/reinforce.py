@@ -96,6 +96,7 @@ class REINFORCE(ArenaAlgorithm):
     state_names = ("in_play", "new_episodes", "store", "trust_region", "time_limit", "alive_bonus", "visit_counts")
     replay_names = ("store",)
     policy: ReinforcePolicy
+    policy_class: type[ReinforcePolicy]
     _check_spaces = staticmethod(check_spaces)
     _upgrade_format_1 = staticmethod(upgrade_format_1)
     _upgrade_format_2 = staticmethod(upgrade_format_2)

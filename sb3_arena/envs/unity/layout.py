@@ -9,15 +9,13 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_arena.common.action_parts import ActionParts
+from sb3_arena.common.features import SMALLEST_CNN_SIDE
 from sb3_arena.common.labels import labelled
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.teams import Teams, grouped
 from sb3_arena.envs.unity.description import UnityAgent
 from sb3_arena.envs.unity.errors import UnityError
 from sb3_arena.envs.unity.scene import Behavior
-
-#: SB3's CNN shrinks a smaller picture to nothing.
-_SMALLEST_CNN_SIDE = 36
 
 #: For each Behavior, an array for each sensor, with a row for each of its seats.
 Readings = Mapping[Behavior, Sequence[np.ndarray]]
@@ -30,7 +28,7 @@ def byte_sensors(shapes: Sequence[tuple[int, ...]], uint8_pictures: bool | None)
     used = [sensor for sensor, shape in enumerate(shapes) if math.prod(shape)]
     pictures = [sensor for sensor in used if len(shapes[sensor]) == 3 and uint8_pictures is not False]
     if uint8_pictures is None and len(used) > 1:
-        return tuple(sensor for sensor in pictures if min(shapes[sensor][1:]) >= _SMALLEST_CNN_SIDE)
+        return tuple(sensor for sensor in pictures if min(shapes[sensor][1:]) >= SMALLEST_CNN_SIDE)
     return tuple(pictures)
 
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_wr
 from sb3_arena.common.algorithm import check_weights
 from sb3_arena.common.checks import check_choice, limited_weights
 from sb3_arena.common.errors import explained
+from sb3_arena.common.features import SMALLEST_CNN_SIDE
 from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
@@ -34,8 +35,6 @@ from sb3_arena.zoo.runs.wrapping import call, make_env
 #: Left to itself, an evaluation takes at most this share of the steps of the training that it judges.
 EVALUATION_SHARE = 0.05
 _LEAST_FINAL_STEPS = 1000
-#: SB3's `NatureCNN` shrinks a smaller picture to nothing.
-_SMALLEST_CNN_SIDE = 36
 
 
 class Experiment(Agent):
@@ -251,7 +250,7 @@ def _policy_for(config: Config, space: spaces.Space) -> Any:
     is_dict = isinstance(space, spaces.Dict)
     if config.policy and not (is_dict and config.policy == "MlpPolicy"):
         return config.policy
-    is_picture = is_image_space(space) and min(space.shape[1:]) >= _SMALLEST_CNN_SIDE  # type: ignore[index]
+    is_picture = is_image_space(space) and min(space.shape[1:]) >= SMALLEST_CNN_SIDE  # type: ignore[index]
     prefix = "MultiInput" if is_dict else "Cnn" if is_picture else "Mlp"
     aliases = list(config.algorithm.policy_aliases)
     return next((alias for alias in aliases if alias.startswith(prefix)), aliases[0])
