@@ -98,6 +98,11 @@ def test_runs_that_differ_in_a_setting_are_never_one_group():
     assert left_out == {repeated: f"{again} has the same settings and seed."}
 
 
+def test_log_folders_inside_the_one_named_are_drawn_too(drawn):
+    recorded(), recorded(folder="logs/before")
+    assert len(legend(drawn())) == 2
+
+
 def test_builds_of_one_name_are_never_one_group():
     envs = ["unity:one_arm/Reacher.x86_64", "unity:twenty_arms/Reacher.x86_64"]
     recorded(env=envs[0]), recorded(env=envs[1]), recorded(env=envs[1], seed=1)

@@ -90,7 +90,7 @@ def compare(
     settings = _Settings(n_episodes, as_list(metrics) or [SCORE], target, load_best, deterministic, seed)
     left_out: LeftOut = {}
     finished = []
-    for run in select_runs(folders, algos, env_ids):
+    for run in select_runs(folders, algos, env_ids, nested=True):
         if run.is_finished():
             finished.append(run)
         else:

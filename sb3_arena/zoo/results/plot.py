@@ -93,7 +93,7 @@ def plot(
     check_choice("x axis", x_axis, X_LABELS)
     check_count("--window", 1 if window is None else window)
     _check_looks(output, xlim, ylim, log_x, size, font_size, dpi)
-    runs = select_runs(folders, algos, env_ids)
+    runs = select_runs(folders, algos, env_ids, nested=True)
     matplotlib = import_extra("matplotlib", "media")
     left_out: LeftOut = {}
     panels = _read_panels(runs, x_axis, y_axis, window, each, left_out)

@@ -221,9 +221,12 @@ def _number(path: Path) -> int:
     return int(number) if number.isdecimal() else 0
 
 
-def runs_under(folder: str | Path) -> list[RunFolder]:
-    """The runs in a log folder or in one algorithm's folder, or the run that ``folder`` is. Oldest first."""
-    files = [file for depth in (1, 2, 3) for file in Path(folder).glob("*/" * depth + "args.yml")]
+def runs_under(folder: str | Path, nested: bool = False) -> list[RunFolder]:
+    """The runs in a log folder or in one algorithm's folder, or the run that ``folder`` is. Oldest first.
+
+    :param nested: also those of log folders up to two levels inside it.
+    """
+    files = [file for depth in range(1, 6 if nested else 4) for file in Path(folder).glob("*/" * depth + "args.yml")]
     runs = [RunFolder(file.parent.parent, file.parent.name) for file in files]
     return sorted(runs, key=lambda run: (run.started(), _number(run.path), run.path))
 
@@ -245,13 +248,13 @@ def _matching(folder: str | Path) -> Sequence[str | Path]:
     return sorted(filter(runs_under, glob.glob(str(folder)))) or [folder]
 
 
-def select_runs(folders: Folders, algos: Names = (), env_ids: Names = ()) -> list[RunFolder]:
+def select_runs(folders: Folders, algos: Names = (), env_ids: Names = (), nested: bool = False) -> list[RunFolder]:
     """``runs_under`` each folder, narrowed to some algorithms and envs. A name that matches none is an error."""
     found: dict[Path, RunFolder] = {}
     for folder in (match for given in as_list(folders) for match in _matching(given)):
         if Path(folder).is_file():
             raise ValueError(f"{folder} is a file. Name a run's folder, or a folder of runs.")
-        if not (runs := runs_under(folder)):
+        if not (runs := runs_under(folder, nested)):
             raise ValueError(f"There are no runs in {folder}. Make one with `sb3-arena train`, or name another folder.")
         found.update((run.path.resolve(), run) for run in runs)
     if not (runs := list(found.values())):
