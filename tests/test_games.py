@@ -2,6 +2,7 @@
 
 import importlib
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,13 +12,13 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_arena import CEM, REINFORCE, make_vec_env
+from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
 from sb3_arena.common.action_parts import ActionParts
 from sb3_arena.common.archive import read_archive, write_archive
 from sb3_arena.common.multi_agent import credited_rewards, roster_of
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.shared_view import SharedView
-from sb3_arena.envs import AgentsAsSlots, PettingZooEnv
+from sb3_arena.envs import AgentsAsSlots, PettingZooEnv, SharedPolicy
 from sb3_arena.reinforce.returns import without_absences
 from tests.toy_games import Raid
 
@@ -181,7 +182,54 @@ def test_reinforce_learns_one_policy_for_unlike_agents_from_their_own_steps_only
 )
 def test_padding_never_reaches_the_game(algorithm, settings, blue_actions):
     model = algorithm("MlpPolicy", AgentsAsSlots(Raid(blue_actions)), seed=0, **settings).learn(200)
-    assert {episode["l"] for episode in model.ep_info_buffer} <= {1, 2, 3, 4, 5, 6} and model.ep_info_buffer
+    assert {episode["l"] for episode in model.ep_info_buffer} == {6}  # The game checks each action against its space.
+
+
+class LateMasks(Raid):
+    """Like agents, whose masks come with each step and not with a reset. They allow only option 1."""
+
+    def __init__(self):
+        self.observation_spaces = dict.fromkeys(self.possible_agents, spaces.Discrete(9))
+        self.action_spaces = dict.fromkeys(self.possible_agents, spaces.Discrete(2))
+
+    def observe(self, agents):
+        return dict.fromkeys(agents, self.clock)
+
+    def step(self, actions):
+        assert self.clock == 0 or set(actions.values()) == {1}
+        *results, infos = super().step(actions)
+        return *results, {agent: {"action_mask": np.array([0, 1])} for agent in infos}
+
+
+@pytest.mark.parametrize("algorithm", [CEM, REINFORCE, partial(MADDPG, learning_starts=120, batch_size=8)])
+def test_a_shared_policy_obeys_masks_that_only_come_later(algorithm):
+    model = algorithm("MlpPolicy", AgentsAsSlots(make_vec_env(LateMasks, 2)), seed=0).learn(150)
+    assert {episode["l"] for episode in model.ep_info_buffer} == {6}
+
+
+def test_rivals_that_go_straight_to_a_class_are_not_summed(tmp_path):
+    model = REINFORCE("MlpPolicy", Raid(), seed=0)
+    assert isinstance(model.env, AgentsAsSlots)
+    model.save(tmp_path / "shared")
+    assert isinstance(REINFORCE.load(tmp_path / "shared", RAID).env, AgentsAsSlots)
+
+    REINFORCE("MlpPolicy", PettingZooEnv(Raid(), teams=False)).save(tmp_path / "whole")
+    assert REINFORCE.load(tmp_path / "whole", RAID).env.num_envs == 1
+
+
+@pytest.mark.parametrize(("algorithm", "blue_actions"), [(REINFORCE, None), (REINFORCE, HYBRID), (PPO, None)])
+def test_a_saved_shared_policy_plays_in_the_games_own_spaces(algorithm, blue_actions, tmp_path):
+    algorithm("MlpPolicy", AgentsAsSlots(Raid(blue_actions)), seed=0).save(tmp_path / "model")
+    policy, game, first_moves = SharedPolicy(algorithm.load(tmp_path / "model"), seed=0), Raid(blue_actions), set()
+    for _ in range(8):
+        observations, infos = game.reset()
+        first_moves.add(policy.predict({"red_0": observations["red_0"]})[0]["red_0"])
+        while game.agents:  # The game checks each action against its space.
+            actions, _ = policy.predict({agent: observations[agent] for agent in game.agents}, action_masks=infos)
+            observations, *_, infos = game.step(actions)
+    assert first_moves == ({0, 1, 2} if algorithm is PPO else {1, 2})  # PPO reads no masks.
+    with pytest.raises(ValueError, match="learned through AgentsAsSlots"):
+        SharedPolicy(algorithm("MlpPolicy", "CartPole-v1"))
 
 
 @pytest.mark.parametrize("blue_actions", [None, HYBRID])

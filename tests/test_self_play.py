@@ -15,10 +15,11 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import VecCheckNan, VecFrameStack, VecNormalize
 
 from benchmarks.board_players import perfect_tictactoe, win_or_block
-from sb3_arena import CEM, REINFORCE, make_vec_env
+from sb3_arena import CEM, MADDPG, REINFORCE, make_vec_env
 from sb3_arena.envs import SelfPlay
 from sb3_arena.envs.self_play.pool import elo_change
 from sb3_arena.envs.turn_based import TurnBasedVecEnv
+from sb3_arena.zoo import Experiment, evaluate, load_config
 
 TICTACTOE = "pettingzoo:pettingzoo.classic.tictactoe_v3"
 
@@ -238,6 +239,28 @@ def test_our_algorithms_need_nothing_and_pick_legal_moves(algorithm, make, tmp_p
     with warnings.catch_warnings(action="error"):
         while not game.terminations["player_1"]:
             game.step(model.predict(game.last()[0])[0])  # The bare game asserts that a move is legal.
+
+
+def test_maddpg_learns_sides_of_several_agents_and_no_empty_seat():
+    model = MADDPG("MlpPolicy", SelfPlay(Penalties()), learning_starts=8, batch_size=8, seed=0).learn(16)
+    has_acted = model.replay_buffer.optional["status"][:16, 0] == 0
+    assert has_acted.reshape(-1, 2).sum(0).tolist() == [8, 4]  # The goalie's side leaves the second seat empty.
+    assert model._n_updates > 0
+
+
+def test_an_evaluation_keeps_a_fixed_opponent_and_the_only_team():
+    model = REINFORCE("MlpPolicy", SelfPlay(Relay(), 2, team="player_1"), seed=0)
+    weak, strong = (evaluate(model, SelfPlay(Relay(), 2, opponent=lambda _, move=move: move), 4) for move in (0, 4))
+    assert (weak.scores - strong.scores).tolist() == [8] * 4
+    assert list(evaluate(model, model.env, 2).sides) == ["player_1"]
+    with pytest.raises(ValueError, match="has its opponent"):
+        evaluate(model, SelfPlay(Relay(), 2, opponent="random"), opponent="self")
+
+
+@pytest.mark.parametrize(("algo", "more"), [("maddpg", {}), ("reinforce", {"shared_policy": False})])
+def test_a_config_can_turn_self_play_off(algo, more):
+    with Experiment(load_config(algo, TICTACTOE, hyperparams={"self_play": False, "n_envs": 2, **more})) as experiment:
+        assert experiment.build().action_space == spaces.MultiDiscrete([9, 9])
 
 
 def test_a_copy_of_a_model_trains_on_as_the_original_does():

@@ -12,11 +12,11 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
-from sb3_arena.zoo.runs.workers import start_method
 from sqlalchemy import make_url
 
 from sb3_arena.cli import main
 from sb3_arena.tuning.database import parse_url
+from sb3_arena.zoo.runs.workers import start_method
 from tests.tuning_envs import DIAL, HANG_FILE
 from tests.zoo_helpers import cli, in_empty_folder  # noqa: F401
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_arena.common.vec_wrapper import TransparentWrapper
+from sb3_arena.common.vec_wrapper import TransparentWrapper, first_infos
 
 MASK_KEY = "action_mask"
 
@@ -51,7 +51,7 @@ class MaskReader:
     def __init__(self, env: VecEnv) -> None:
         self.env, self.size = env, mask_size(env.action_space)
         self.has_method = bool(self.size) and env.has_attr("action_masks")
-        self._in_infos = any(MASK_KEY in info for info in env.unwrapped.reset_infos)
+        self._in_infos = any(MASK_KEY in info for info in first_infos(env))
 
     def read(
         self, observations: Any, infos: Sequence[dict[str, Any]] | None = None, dones: np.ndarray | None = None
@@ -66,11 +66,11 @@ class MaskReader:
         if infos is not None and not (self._in_infos or MASK_KEY in infos[0]):
             return None
         # The info of an episode's last step is about the state that it ended in, not about the new episode's first.
-        first_infos = self.env.unwrapped.reset_infos
         if infos is None or dones is None:
-            infos = first_infos
+            infos = first_infos(self.env)
         elif dones.any():
-            infos = [first if done else info for first, info, done in zip(first_infos, infos, dones, strict=False)]
+            firsts = first_infos(self.env)
+            infos = [first if done else info for first, info, done in zip(firsts, infos, dones, strict=False)]
         if not any(MASK_KEY in info for info in infos):
             return None
         self._in_infos = True

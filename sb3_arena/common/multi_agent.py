@@ -22,16 +22,18 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.checks import check_finite
+from sb3_arena.common.labels import labels_of
 from sb3_arena.common.masks import MASK_KEY
 from sb3_arena.common.roster import Roster
 from sb3_arena.common.symmetry import Symmetry, as_symmetries
+from sb3_arena.common.vec_wrapper import first_infos
 
 
 def roster_of(env: VecEnv) -> Roster:
     """The env's own roster, or else what its spaces imply."""
     roster = env.get_attr("roster", 0)[0] if env.has_attr("roster") else None
-    # A wrapper may have made single agents of the match.
-    if not isinstance(roster, Roster) or env.action_space.shape != roster.action_space.shape:
+    is_split = "shared_by" in labels_of(env.action_space)  # A wrapper has made single agents of the match.
+    if is_split or not isinstance(roster, Roster) or env.action_space.shape != roster.action_space.shape:
         return implied_roster(env.observation_space, env.action_space)
     seen = env.observation_space
     if seen.shape == roster.observation_space.shape:
@@ -103,10 +105,11 @@ def next_turn(
     env: VecEnv, roster: Roster, infos: Sequence[dict[str, Any]] | None = None, dones: np.ndarray | None = None
 ) -> Turn:
     """The turn that goes with the env's latest observations. Pass the step's infos and dones, or none after a reset."""
-    first_infos = env.unwrapped.reset_infos
     if infos is None or dones is None:
-        return turn_in(first_infos, roster)
-    return turn_in([first_infos[i] if done else infos[i] for i, done in enumerate(dones.tolist())], roster)
+        infos = first_infos(env)
+    elif dones.any():
+        infos = [first if done else info for first, info, done in zip(first_infos(env), infos, dones, strict=True)]
+    return turn_in(infos, roster)
 
 
 def credited_rewards(rewards: np.ndarray, was_out: np.ndarray, roster: Roster) -> np.ndarray:

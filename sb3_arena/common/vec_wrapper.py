@@ -11,7 +11,7 @@ class TransparentWrapper(VecEnvWrapper):
 
     @property
     def reset_infos(self) -> list[dict[str, Any]]:
-        return self.venv.unwrapped.reset_infos
+        return first_infos(self.venv)
 
     @reset_infos.setter
     def reset_infos(self, blanks: list[dict[str, Any]]) -> None:
@@ -27,6 +27,15 @@ class TransparentWrapper(VecEnvWrapper):
 def layers(env: VecEnv) -> list[Any]:
     """The wrappers from the outside in, and then the env."""
     return [env, *layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
+
+
+def first_infos(env: VecEnv) -> list[dict[str, Any]]:
+    """The info of each parallel env's latest reset. A wrapper that regroups the envs has a method of this name."""
+    while isinstance(env, VecEnvWrapper):
+        if hasattr(type(env), "first_infos"):
+            return env.first_infos()
+        env = env.venv
+    return env.reset_infos
 
 
 def copyable(env: VecEnv) -> Any:

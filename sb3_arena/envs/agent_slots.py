@@ -1,5 +1,6 @@
 """Each agent of each match as an env of its own, so that a single-agent algorithm can learn one shared policy."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -13,6 +14,7 @@ from sb3_arena.common.masks import MASK_KEY
 from sb3_arena.common.monitor import monitored
 from sb3_arena.common.multi_agent import Turn, agent_rewards, credited_rewards, next_turn, roster_of, turn_in
 from sb3_arena.common.shared_view import SharedView
+from sb3_arena.common.vec_wrapper import first_infos
 from sb3_arena.envs.foreign import as_vec_env
 from sb3_arena.envs.make import make_vec_env
 
@@ -52,19 +54,41 @@ class AgentsAsSlots(VecEnvWrapper):
         joint, rewards, dones, match_infos = self.venv.step_wait()
         roster, before = self.view.roster, self._turn
         rewards = credited_rewards(agent_rewards(rewards, match_infos, self.n_agents), before.out, roster)
-        infos = [dict(info) for info in match_infos for _ in range(self.n_agents)]
+        infos = self._own_infos(match_infos)
         if not before.acting.all():
             for info, acted in zip(infos, before.acting.ravel().tolist(), strict=True):
                 info["is_absent"] = not acted
         if ended := dones.nonzero()[0].tolist():
             self._end_matches(ended, match_infos, infos)
         self._turn = next_turn(self.venv, roster, match_infos, dones)
-        if before.masks is not None or self._turn.masks is not None:
-            for info in infos:
-                info.pop(MASK_KEY, None)
         waiting = self._turn.waiting & ~dones[:, None]
         self._observations = _while_waiting(self.view.observations(joint), self._observations, waiting)  # type: ignore[arg-type]
         return np.concatenate(self._observations), rewards.ravel(), dones.repeat(self.n_agents), infos
+
+    def first_infos(self) -> list[dict[str, Any]]:
+        """Each agent's part of the infos of the latest resets."""
+        return self._own_infos(first_infos(self.venv))
+
+    def _own_infos(self, match_infos: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A copy for each agent, with its own flag and mask in place of the match's."""
+        turn = turn_in(match_infos, self.view.roster)
+        infos = [dict(info) for info in match_infos for _ in range(self.n_agents)]
+        for info, acting in zip(infos, turn.acting.reshape(-1, 1), strict=True):
+            info.pop(MASK_KEY, None)
+            info.pop("agents_out", None)  # Its episode, and its credit, go on until the match ends.
+            if "agents_acting" in info:
+                info["agents_acting"] = acting
+        if self._has_masks(turn):
+            for info, mask in zip(infos, self._own_masks(turn), strict=True):
+                info[MASK_KEY] = mask
+        return infos
+
+    def _has_masks(self, turn: Turn) -> bool:
+        return self.view.roster.is_discrete and (self.view.pads_options or turn.masks is not None)
+
+    def _own_masks(self, turn: Turn) -> np.ndarray:
+        masks = np.ones((self.venv.num_envs, self.view.roster.n_options), bool) if turn.masks is None else turn.masks
+        return np.concatenate(self.view.masks(masks))
 
     def _end_matches(self, ended: list[int], match_infos: list[dict[str, Any]], infos: list[dict[str, Any]]) -> None:
         """Give the info of each agent of these matches its own last observation, and its own cause of the end."""
@@ -81,9 +105,7 @@ class AgentsAsSlots(VecEnvWrapper):
 
     def action_masks(self) -> np.ndarray:
         """(envs, options): what each agent may choose now."""
-        masks = self._turn.masks
-        masks = np.ones((self.venv.num_envs, self.view.roster.n_options), bool) if masks is None else masks
-        return np.concatenate(self.view.masks(masks))
+        return self._own_masks(self._turn)
 
     def state_dict(self) -> dict[str, Any]:
         return {"turn": list(self._turn), "observations": self._observations}
@@ -93,7 +115,7 @@ class AgentsAsSlots(VecEnvWrapper):
 
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks":
-            return self.view.roster.is_discrete and (self.view.pads_options or self._turn.masks is not None)
+            return self._has_masks(self._turn)
         return self.venv.has_attr(attr_name)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:

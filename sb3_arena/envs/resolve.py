@@ -6,7 +6,9 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_arena.common.checks import check_count
+from sb3_arena.common.labels import labels_of
 from sb3_arena.common.monitor import EpisodeMonitor, monitored
+from sb3_arena.envs.agent_slots import AgentsAsSlots
 from sb3_arena.envs.foreign import as_vec_env
 from sb3_arena.envs.make import batched_env, find_spec, make_vec_env
 from sb3_arena.envs.self_play import SelfPlay
@@ -36,6 +38,19 @@ def resolve_env(env: Any, batched_slots: int, atari_wrapper: Any = None) -> Any:
         return _against_itself(make_vec_env(env, DEFAULT_MATCHES))
     batched = None if env.startswith("unity:") else batched_env(find_spec(env), batched_slots, {})
     return make_vec_env(env) if batched is None else EpisodeMonitor(batched)
+
+
+def shared_among_rivals(env: Any, model: Any) -> Any:
+    """`AgentsAsSlots` around a bare game of rivals, whose one reward would be the sum of theirs.
+
+    :param env: what `resolve_env` gave.
+    :param model: a single-agent algorithm. One that has been made or loaded keeps the view of the game that it had.
+    """
+    if not (isinstance(env, EpisodeMonitor) and env.venv is env.unwrapped and env.sides):
+        return env
+    if hasattr(model, "action_space"):
+        return AgentsAsSlots(env) if "shared_by" in labels_of(model.action_space) else env
+    return AgentsAsSlots(env) if env.sides.roster.has_rivals else env
 
 
 def is_bare_atari(env: Any) -> bool:

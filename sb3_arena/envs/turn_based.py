@@ -55,6 +55,7 @@ def _without_checks(game: Any) -> tuple[Any, float]:
     wrappers, illegal_reward = import_module("pettingzoo.utils.wrappers"), -1.0
     checks = wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper, wrappers.TerminateIllegalWrapper
     while type(game) in checks:
+        # The wrapper has no public name for its reward, and prints a warning whenever it pays it. A test pins this.
         game, illegal_reward = game.env, vars(game).get("_illegal_value", illegal_reward)
     return game, illegal_reward
 

@@ -33,7 +33,7 @@ class Queue:
         return self._end - self._begin
 
     def append(self, row: Columns) -> None:
-        if self._end == self._capacity or len(row) != len(self._buffers):
+        if self._end == self._capacity or row.keys() != self._buffers.keys():
             return self.extend({name: value[None] for name, value in row.items()})
         for name, buffer in self._buffers.items():
             buffer[self._end] = row[name]

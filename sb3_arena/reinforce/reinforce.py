@@ -13,7 +13,7 @@ from sb3_arena.common.checks import check_choice, check_count, check_finite, che
 from sb3_arena.common.features import as_batch, count_one_hots
 from sb3_arena.common.masks import MaskReader
 from sb3_arena.common.threads import threads_sized_for
-from sb3_arena.envs.resolve import resolve_env
+from sb3_arena.envs.resolve import resolve_env, shared_among_rivals
 from sb3_arena.networks.policies import check_spaces
 from sb3_arena.reinforce import losses
 from sb3_arena.reinforce.episodes import Columns, EpisodesInPlay, EpisodeStore, NewEpisodes, minibatches, tensors
@@ -232,7 +232,7 @@ class REINFORCE(ArenaAlgorithm):
 
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # With more envs than an update has episodes, most of each episode would be played by an outdated policy.
-        return resolve_env(env, min(self.n_episodes, 32), self.policy_class.atari_wrapper)
+        return shared_among_rivals(resolve_env(env, min(self.n_episodes, 32), self.policy_class.atari_wrapper), self)
 
     def _setup_model(self) -> None:
         self._check_settings()

@@ -21,7 +21,7 @@ from sb3_arena.zoo.configs.classes import import_extra
 from sb3_arena.zoo.runs.agent import borrowed_agent, load_opponent
 from sb3_arena.zoo.runs.agent_base import Agent
 from sb3_arena.zoo.runs.evaluation import MAX_EPISODE_STEPS, play, seeded_play
-from sb3_arena.zoo.runs.opponents import facing, teams_to_play
+from sb3_arena.zoo.runs.opponents import facing
 from sb3_arena.zoo.runs.options import MAX_EPISODES
 
 #: Pillow keeps a whole GIF in memory.
@@ -76,9 +76,8 @@ def enjoy(
 
     with borrowed_agent(model, env, watching=way_of_watching(render, output), **options) as agent:
         venv, deterministic = agent.evaluation_env(1), agent.plays_deterministically(deterministic)
-        team = team or agent.only_team()
-        if team is not None or opponent is not None:
-            team = teams_to_play(venv, team, opponent)[0]
+        teams = agent.teams_in(venv, team, opponent)
+        team = teams[0] if len(teams) == 1 or opponent is not None else None
         with (
             facing(venv, team, load_opponent(opponent), agent.seed, deterministic),
             seeded_play(agent.model, venv, agent.seed),

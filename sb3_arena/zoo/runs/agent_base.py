@@ -80,6 +80,15 @@ class Agent(ABC):
         """The one team that the model learned to play, if it did not learn all."""
         return None
 
+    def teams_in(self, env: VecEnv, team: str | None = None, opponent: Any = None) -> list[str]:
+        """The rival teams that the model plays, if the env has any.
+
+        :param env: what is played.
+        :param team: the user's choice.
+        :param opponent: likewise. An env without rivals refuses both.
+        """
+        return teams_to_play(env, team or (self.only_team() if rivals_in(env) else None), opponent)
+
     def __enter__(self) -> Self:
         return self
 
@@ -181,7 +190,7 @@ class Agent(ABC):
                 result = evaluate(self.model, env, n_episodes, deterministic, seed, **options)
             return result if side is None else result.scored_by(TEAM + side)
 
-        teams, roster = teams_to_play(env, team or self.only_team(), opponent), rivals_in(env)
+        teams, roster = self.teams_in(env, team, opponent), rivals_in(env)
         if roster is None or team is not None:
             return measure(partial(play, team))
         if self._random_play is None:  # On one env, as the number of envs would decide which matches are played.

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.errors import explained
+from sb3_arena.common.labels import labels_of
 from sb3_arena.common.monitor import monitored
 from sb3_arena.common.multi_agent import roster_of
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
@@ -21,6 +22,7 @@ from sb3_arena.envs.make import make_vec_env
 from sb3_arena.envs.players import fits, outer_statistics
 from sb3_arena.envs.resolve import is_bare_atari
 from sb3_arena.envs.self_play.one_side import OneSide
+from sb3_arena.envs.self_play.opponents import PastSelves
 from sb3_arena.zoo.configs.algorithms import ALGORITHMS, OWN_ALGORITHMS, algorithm_class
 from sb3_arena.zoo.runs.agent_base import Agent, atari_wrapper_of, check_device, spec_of_copies
 from sb3_arena.zoo.runs.agent_file import read_kind, read_state
@@ -71,6 +73,9 @@ class LoneAgent(Agent):
     def outer_statistics(self) -> WrapperStatistics | None:
         return self._statistics or outer_statistics(self.model)
 
+    def only_team(self) -> str | None:
+        return labels_of(self.model.action_space).get("team") if hasattr(self.model, "action_space") else None
+
     def _usual_n_envs(self) -> int:
         own = getattr(self.model, "env", None)
         spec = own and spec_of_copies(own)
@@ -98,9 +103,10 @@ class LoneAgent(Agent):
 
 
 def _as_played(env: Any) -> VecEnv:
-    """A monitored VecEnv. Self-play is left off, since an evaluation chooses the opponents itself."""
+    """A monitored VecEnv. Self-play is taken off unless its opponent is fixed, as past selves are no yardstick."""
     venv = as_vec_env(env)
-    return monitored(venv.unwrapped.matches if isinstance(venv.unwrapped, OneSide) else venv)
+    side = venv.unwrapped
+    return monitored(side.matches if isinstance(side, OneSide) and isinstance(side.opponents, PastSelves) else venv)
 
 
 def algorithm_of(path: Path, algo: str | None) -> str:

@@ -33,6 +33,8 @@ def teams_to_play(env: VecEnv, team: str | None, opponent: Any) -> list[str]:
     roster = rivals_in(env)
     if roster is None:
         if team is not None or opponent is not None:
+            if env.has_attr("game_roster"):
+                raise ValueError("This SelfPlay env has its opponent. Leave out team and opponent, or pass the game.")
             raise ValueError(
                 "This env has no rival teams, so leave out --team and --opponent. "
                 "A PettingZoo game can be given teams with --env-kwargs \"teams:dict(red='agent_0', blue='agent_1')\"."

@@ -22,6 +22,7 @@ from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.zoo.configs.config import Config
 from sb3_arena.zoo.configs.env_ids import is_unity
 from sb3_arena.zoo.runs.env_processes import EnvProcesses
+from sb3_arena.zoo.runs.opponents import rivals_in
 
 _NEED_PICTURES = (
     gym_wrappers.AddRenderObservation,
@@ -62,6 +63,8 @@ def make_env(config: Config, n_envs: int, seed: int, in_processes: bool, trainin
             if not training:  # An evaluation seats the model and its opponents on the game itself.
                 return env
             env = SelfPlay(env, **(config.self_play or {}))
+        elif training and not wrappers and rivals_in(env):
+            wrappers = [partial(VecOuterEnds)]  # Our algorithms wrap a bare game of rivals, and the config says not to.
         if training and not issubclass(config.algorithm, ArenaAlgorithm):
             env = _FiniteCheck(env)
         return config.algorithm._wrap_env(_wrapped(env, wrappers))
