@@ -15,7 +15,18 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_arena import CEM, make_vec_env
-from sb3_arena.cem.distribution import alive_bonus, correlation, draw, parent_shares, refit, twins
+from sb3_arena.cem.acting import Actors
+from sb3_arena.cem.distribution import (
+    alive_bonus,
+    correlation,
+    draw,
+    parent_shares,
+    ranks_with_novelty,
+    refit,
+    refit_table,
+    twins,
+)
+from sb3_arena.cem.generation import InPlay, Round
 from sb3_arena.common.normalizer import Normalizer
 from sb3_arena.envs import UnityVecEnv
 from tests.toy_envs import Probe
@@ -48,6 +59,18 @@ def test_shares_by_hand():
 def test_equal_scores_get_equal_shares():
     assert parent_shares(np.array([5, 1, 5, 5, 5]), 2, weighted=True).tolist() == [0.25, 0, 0.25, 0.25, 0.25]
     assert parent_shares(np.array([9, 5, 5, 1]), 2, weighted=False).tolist() == [0.5, 0.25, 0.25, 0]
+
+
+def test_novelty_breaks_ties_and_nothing_else():
+    activity = np.array([[0, 4, 0], [3, 1, 0], [4, 0, 0], [4, 0, 0], [4, 0, 0]])  # The second state is the rarer.
+    ranks = ranks_with_novelty(np.array([-9, -1, -1, -1, 0]), activity, total_activity=np.array([100, 5, 0]))
+    assert ranks.tolist() == [0, 2, 1, 1, 3]
+
+
+def test_a_states_weights_are_fitted_to_the_parents_that_visited_it():
+    tables, old = np.array([[[5.0, 5, 5]], [[9, 9, 9]]]), np.ones((1, 3))
+    is_visited = np.array([[True, True, False], [True, False, False]])
+    assert refit_table(tables, old, np.array([0.25, 0.75]), is_visited).tolist() == [[8, 3, 1]]
 
 
 def test_twins_that_score_alike_show_luck():
@@ -83,6 +106,29 @@ def test_the_population_plays_as_each_candidate_does_in_torch(net_arch, activati
     for candidate, row, outputs in zip(candidates, rows, model.policy.population_actor(candidates)(rows), strict=True):
         model.policy.load_from_vector(candidate)
         np.testing.assert_allclose(model.policy.outputs(th.from_numpy(row[None]))[0].detach(), outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("activation_fn", [th.nn.Tanh, th.nn.ReLU])
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_the_compiled_step_acts_as_the_policy_and_its_head_do(is_discrete, activation_fn):
+    actions = spaces.Discrete(3, start=2) if is_discrete else spaces.Box(np.float32([0, -1]), np.float32([9, 1]))
+    options, rng = {"net_arch": [4, 3], "activation_fn": activation_fn}, np.random.default_rng(0)
+    all_rows, masks = rng.normal(3, 2, (40, 6, 3)).astype("f"), np.tile([True, False, True], (6, 1))
+
+    def play(is_compiled):
+        policy = CEM("MlpPolicy", Probe(action_space=actions), policy_kwargs=options).policy
+        candidates = np.random.default_rng(1).standard_normal((6, len(policy.search_scales())), "f")
+        in_play = InPlay(None, masks if is_discrete else None, np.random.default_rng(2), None, None, None)
+        actors, played = Actors(policy, 6), []
+        assert actors.is_compiled
+        actors.is_compiled = is_compiled
+        act = actors.of(Round(candidates, 0, 40, temperature=1.0 + is_discrete), in_play)
+        for in_play.n_steps, rows in enumerate(all_rows):
+            played.append(act(rows))
+        return played, in_play.activity, policy.normalizer.statistics
+
+    for quick, plain in zip(play(True), play(False), strict=True):
+        np.testing.assert_allclose(quick, plain, rtol=1e-4, atol=1e-4)
 
 
 class Generations(BaseCallback):
@@ -167,12 +213,32 @@ def test_an_episode_that_never_ends_is_cut_and_logged(settings, tmp_path):
     assert [int(row[3]) for row in rows] == list(range(30, 1201, 30))
 
 
+@pytest.mark.parametrize(("n_lasting", "horizon"), [(3, 13), (4, 20)])
+def test_the_horizon_doubles_only_once_half_of_the_candidates_tie_at_it(n_lasting, horizon):
+    env = DummyVecEnv([lambda i=i: Probe(length=50 if i < n_lasting else 2) for i in range(8)])
+    assert CEM("MlpPolicy", env, 8, mirrored=False, initial_horizon=10, horizon_growth=3).learn(80).horizon == horizon
+
+
 def test_the_horizon_grows_and_doubles_until_it_reaches_a_late_reward():
     env = Probe(length=70)
     env.reward = lambda observation, action: (env.time == 70) * (env.n_steps + action)
     generations = Generations()
     CEM("MlpPolicy", env, pop_size=2, initial_horizon=10, horizon_growth=3, seed=0).learn(420, generations)
     assert [generation.horizon for generation in generations.all] == [10, 20, 40, 80, 83]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({}, [16, 32, 64, 100, 100]),
+        ({"max_pop_size": 41}, [16, 32, 40, 40, 40]),
+        ({"generation_steps": 0, "generation_share": 0.75}, [16, 16, 24, 42, 72]),
+        ({"pop_size": 16}, [16] * 5),
+    ],
+)
+def test_the_population_grows_for_short_episodes_and_long_runs_unless_its_size_is_given(settings, sizes):
+    CEM("MlpPolicy", Probe(length=3), seed=0, **settings).learn(3 * sum(sizes), generations := Generations())
+    assert [generation.size for generation in generations.all] == sizes
 
 
 def test_cancelling_the_alive_bonus_ranks_running_above_standing_until_it_fades():
@@ -242,6 +308,12 @@ def test_a_model_of_format_1_keeps_its_way_of_learning():
     np.testing.assert_allclose(model.policy.search_scales(), np.repeat([0.5, 0.05, 8, 0.8], [64, 16, 32, 2]))
 
 
+def test_a_model_of_format_2_goes_on_as_it_would_have():
+    folder = Path(__file__).parent / "format_2"
+    model = CEM.load(folder / "cem.zip", gym.make("FrozenLake-v1"), n_workers=2)
+    np.testing.assert_allclose(model.learn(1500).policy.parameters_to_vector(), np.load(folder / "cem.npy"), atol=1e-4)
+
+
 def test_the_default_section_changes_no_setting():
     section = yaml.safe_load((Path(__file__).parent.parent / "zoo_configs" / "cem.yml").read_text())["default"]
     assert not section.keys() & set(CEM.setting_names())
@@ -267,23 +339,30 @@ class Corridor(gym.Env):
         return self.place, float(self.place == 6), self.place == 6, self.time == 30, {}
 
 
-def test_sampled_actions_find_a_rare_reward():
-    assert evaluate_policy(CEM("MlpPolicy", Corridor(), seed=0).learn(15_000), make_vec_env(Corridor), 1)[0] == 1
+@pytest.mark.parametrize("settings", [{}, {"novelty": False, "max_temperature": 50}], ids=["novelty", "temperature"])
+def test_a_rare_reward_is_found(settings):
+    model = CEM("MlpPolicy", Corridor(), seed=1, **settings).learn(8000)
+    assert evaluate_policy(model, make_vec_env(Corridor), 1)[0] == 1
 
 
-@pytest.mark.parametrize(("space", "n_decayed"), [(spaces.Discrete(7), 7 * 16), (spaces.Box(0, 1, (7,)), 0)])
-def test_only_the_weights_of_discrete_states_are_forgotten(space, n_decayed):
+@pytest.mark.parametrize(
+    ("space", "initial_std", "kept"),
+    [(spaces.Discrete(7), 0.8, 0.75), (spaces.Box(0, 1, (7,)), 0.8, 0.5), (spaces.Box(0, 1, (7,)), 0.2, 0.875)],
+)
+def test_only_the_first_layers_weights_decay(space, initial_std, kept):
     env = gym.wrappers.TransformObservation(Corridor(), lambda _: space.sample(), space)
-    model = CEM("MlpPolicy", env, initial_std=1e-9, max_episode_steps=1, one_hot_decay=0.25, seed=0)
+    settings = {"one_hot_decay": 0.25, "weight_decay": 0.5, "novelty": False, "max_episode_steps": 1}
+    model = CEM("MlpPolicy", env, initial_std=initial_std, visited_only=False, seed=0, **settings)
     model.policy.load_from_vector(np.ones_like(model.std))
-    weights = model.learn(32).policy.parameters_to_vector()
-    np.testing.assert_allclose(weights[:n_decayed], 0.75**2, rtol=1e-5)
-    np.testing.assert_allclose(weights[n_decayed:], 1, rtol=1e-5)
+    weights = model.learn(16).policy.parameters_to_vector()  # All tie, so twins cancel out.
+    np.testing.assert_allclose(weights, np.where(np.arange(len(weights)) < 7 * 16, kept, 1), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("max_temperature", "extra_std"), [(50, 0.4), (1, 0.1)])
-def test_extra_noise_does_not_fade_while_temperatures_are_tried(max_temperature, extra_std):
-    settings = {"extra_noise_std": 0.4, "noise_multiplier": 0.5, "std_smoothing": 0, "max_temperature": max_temperature}
+@pytest.mark.parametrize(
+    ("exploring", "extra_std"), [({}, 0.4), ({"novelty": False, "max_temperature": 50}, 0.4), ({"novelty": False}, 0.1)]
+)
+def test_extra_noise_does_not_fade_while_nothing_is_gained(exploring, extra_std):
+    settings = {"extra_noise_std": 0.4, "noise_multiplier": 0.5, "std_smoothing": 0, **exploring}
     model = CEM("MlpPolicy", Corridor(), pop_size=2, max_episode_steps=1, seed=0, **settings).learn(4)
     model.std[:] = 0  # The parents then add no spread of their own.
     np.testing.assert_allclose(model.learn(2).std, extra_std * model.policy.search_scales(), rtol=1e-5)
@@ -347,6 +426,8 @@ def test_memory_stays_near_one_copy_of_the_population():
         {"zero_policy": "no"},
         {"averaged_share": 2},
         {"initial_horizon": 0},
+        {"max_pop_size": 8},
+        {"weight_decay": -1},
         {"n_workers": 10**6},
         {"start_method": "forkserver"},
         {"seed": -1},

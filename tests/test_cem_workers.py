@@ -1,6 +1,7 @@
 """CEM's local worker processes."""
 
 import copy
+import errno
 import gc
 import os
 import random
@@ -16,10 +17,11 @@ import psutil
 import pytest
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecMonitor, VecNormalize
 
 from sb3_arena import CEM, make_vec_env
-from sb3_arena.cem import workers_pay
+from sb3_arena.cem import process_pool, workers_pay
 from tests.toy_envs import Probe
 from tests.tuning_envs import DiesOnce
 from tests.zoo_helpers import weights
@@ -49,10 +51,27 @@ def test_any_number_of_workers_learns_the_same(reference):
     assert_same(make(n_workers=3).learn(STEPS), reference)
 
 
+class Chatty(gym.Wrapper):
+    """In a worker it uses the standard streams, which must not be the pipes."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.learner = os.getpid()
+
+    def step(self, action):
+        if os.getpid() != self.learner:
+            os.write(1, b".")
+            assert os.read(0, 1) == b""
+        return self.env.step(action)
+
+
 def test_spawned_workers_learn_the_same_and_so_does_the_learner_while_it_waits(reference):
-    model = make(start_method="spawn").learn(STEPS // 2)
-    assert model._venue.pool._has_started.wait(120)
+    model = make(Chatty(gym.make("CartPole-v1")), start_method="spawn").learn(STEPS // 2)
+    pool, deadline = model._venue.pool, time.monotonic() + 120
+    while pool._mail.empty() and not pool.processes[0].is_ready and time.monotonic() < deadline:
+        time.sleep(0.05)
     assert_same(model.learn(STEPS // 2), reference)
+    assert any(process.is_ready for process in pool.processes)
 
 
 def test_calls_copies_and_files_continue_exactly(reference, tmp_path):
@@ -97,6 +116,60 @@ def test_callbacks_and_the_monitor_file_see_every_step_and_episode(n_envs, tmp_p
     rows = (tmp_path / "0.monitor.csv").read_text().splitlines()[2:]
     assert [int(row.split(",")[1]) for row in rows] == counter.lengths
     assert len(rows) > 12 and 20 in counter.lengths
+
+
+@pytest.mark.parametrize("n_workers", [1, 2])
+@pytest.mark.parametrize("whole", [False, True], ids=["Monitor", "VecMonitor"])
+def test_a_monitor_of_sb3_logs_every_episode_once(whole, n_workers, tmp_path):
+    env, path, counter = gym.make("CartPole-v1"), os.fspath(tmp_path / "log"), Counter()
+    monitor = VecMonitor(DummyVecEnv([lambda: env]), path) if whole else Monitor(env, path)
+    make(monitor, n_workers, initial_horizon=20).learn(400, counter)
+    rows = (tmp_path / "log.monitor.csv").read_text().splitlines()[2:]
+    assert [int(row.split(",")[1]) for row in rows] == counter.lengths
+    assert min(counter.lengths) < 20 in counter.lengths
+    assert whole or monitor.get_episode_lengths() == counter.lengths
+
+
+def test_a_worker_that_steps_the_bare_env_learns_as_through_a_vec_env(reference):
+    wrapped = VecCheckNan(make_vec_env(lambda: gym.make("CartPole-v1")))
+    model = make(wrapped).learn(STEPS)
+    assert_same(model, reference)
+    assert [{**each, "t": 0} for each in model.ep_info_buffer] == [
+        {**each, "t": 0} for each in reference.ep_info_buffer
+    ]
+
+
+def test_learning_goes_on_after_ctrl_c_in_the_middle_of_a_message(reference, monkeypatch):
+    def send_half(pipe, pickled):
+        pipe.write(pickled[:9])
+        raise KeyboardInterrupt
+
+    model = make().learn(STEPS // 2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(process_pool, "_send", send_half)
+        model.learn(STEPS)
+    assert_same(model.learn(STEPS // 2), reference)
+
+
+def test_a_pipe_that_fails_as_on_windows_gets_a_new_worker(reference, monkeypatch):
+    model, send = make().learn(STEPS // 2), process_pool._send
+    dead = model._venue.pool.processes[0]
+
+    def send_unless_dead(pipe, pickled):
+        if pipe is dead.questions:
+            dead.stop()
+            raise OSError(errno.EINVAL, "Invalid argument")
+        send(pipe, pickled)
+
+    monkeypatch.setattr(process_pool, "_send", send_unless_dead)
+    assert_same(model.learn(STEPS // 2), reference)
+    assert dead not in model._venue.pool.processes
+
+
+def test_a_system_that_cannot_fork_says_so(monkeypatch):
+    monkeypatch.delattr(os, "fork", raising=False)
+    with pytest.raises(ValueError, match="cannot fork"):
+        make(start_method="fork").learn(10)
 
 
 def test_a_change_to_the_env_between_calls_reaches_the_workers():
@@ -182,6 +255,6 @@ class GlobalLuck(gym.Env):
 
 
 def test_a_seed_decides_an_env_that_draws_from_the_global_generators():
-    two, three = (CEM("MlpPolicy", GlobalLuck(), n_workers=n, seed=0).learn(32) for n in (2, 3))
+    two, three = (CEM("MlpPolicy", GlobalLuck(), 16, n_workers=n, seed=0).learn(32) for n in (2, 3))
     assert [episode["r"] for episode in two.ep_info_buffer] == [episode["r"] for episode in three.ep_info_buffer]
     assert len({episode["r"] for episode in two.ep_info_buffer}) == 16  # Twins share a seed.

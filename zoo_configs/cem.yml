@@ -31,7 +31,6 @@ MountainCar-v0:
   n_envs: 32
   pop_size: 64
   initial_std: 2
-  max_temperature: 1
   policy_kwargs: {activation_fn: nn.ReLU}
 
 MountainCarContinuous-v0:

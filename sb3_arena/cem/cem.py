@@ -8,17 +8,27 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_arena.cem.distribution import alive_bonus, correlation, parent_shares, refit, twins
-from sb3_arena.cem.generation import Generation, rounded_size
-from sb3_arena.cem.migration import upgrade_format_1
-from sb3_arena.cem.play import InPlay
+from sb3_arena.cem.distribution import (
+    alive_bonus,
+    correlation,
+    parent_shares,
+    ranks_with_novelty,
+    refit,
+    refit_table,
+    twins,
+)
+from sb3_arena.cem.generation import STEPS, Generation, InPlay, rounded_size
+from sb3_arena.cem.migration import upgrade_format_1, upgrade_format_2
+from sb3_arena.cem.monitors import Monitors
 from sb3_arena.cem.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy
 from sb3_arena.cem.venue import Venue
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import SIZE_LIMITS, check_array_size, check_choice, check_count, check_flag, check_number
-from sb3_arena.common.monitor import record_episode
 from sb3_arena.envs.resolve import resolve_env
 from sb3_arena.networks.policies import check_spaces
+
+#: The population does not grow past so many weights in all, which take 64 MB.
+_MOST_WEIGHTS_TO_GROW = 2**24
 
 
 class CEM(ArenaAlgorithm):
@@ -30,7 +40,8 @@ class CEM(ArenaAlgorithm):
 
     :param policy: "MlpPolicy", "LinearPolicy", "CnnPolicy", "MultiInputPolicy" or a subclass of them.
     :param env: an id, a Gymnasium env or a VecEnv of any size.
-    :param pop_size: how many candidates each generation draws. It is rounded up to fill all parallel envs.
+    :param pop_size: how many candidates each generation draws. It is rounded up to fill all parallel envs. None
+        starts with `min_pop_size`, and draws more where `generation_steps` or `generation_share` asks for them.
     :param n_top: how many of the best become parents. None is half of the candidates.
     :param initial_std: the first generation's spread, in the units of `policy.search_scales`. None is
         0.8 / sqrt(values in an action), which moves the action as a whole by the same distance whatever its size.
@@ -56,13 +67,20 @@ class CEM(ArenaAlgorithm):
         latest ones. With 0 it is the latest mean.
     :param alive_bonus_share: see `alive_bonus_offset`.
     :param initial_horizon: the first generation's episodes are cut after so many steps. None is `max_episode_steps`.
-    :param horizon_growth: how many steps the horizon gains in each generation. It doubles if the best tie at it.
+    :param horizon_growth: how many steps the horizon gains in each generation.
     :param max_episode_steps: the horizon's limit, which is where an episode that never ends is cut.
     :param max_temperature: while all candidates tie and have gained nothing, each generation divides its logits by a
-        random number up to this, so that discrete actions vary enough to meet a rare reward, and the extra spread
-        does not shrink. 1 turns that off.
-    :param one_hot_decay: for discrete observations, the share of the first layer's weights that each generation
-        forgets. It fades as the extra spread does.
+        random number up to this, so that discrete actions vary more. 1 turns that off.
+    :param one_hot_decay: takes the place of `weight_decay` for discrete observations.
+    :param weight_decay: the share of the first layer's weights that each generation forgets, so that noise does not
+        pile up in them. It fades as the extra spread does, and is less in proportion under a smaller `initial_std`.
+    :param novelty: while the best candidates tie and have gained nothing, prefer those that met rare observations.
+    :param visited_only: for discrete observations, fit a state's weights only to the parents that visited it.
+    :param min_pop_size: with `pop_size=None`, the candidates of the first generation, and the fewest of any.
+    :param max_pop_size: the most that it grows to.
+    :param generation_steps: it grows until a generation plays about so many steps, which short episodes need.
+    :param generation_share: it also grows until a generation plays this share of all steps so far.
+    :param doubling_share: the horizon doubles when this share of the candidates, two at least, tie for best at it.
     """
 
     kind = "CEM"
@@ -82,6 +100,11 @@ class CEM(ArenaAlgorithm):
         "initial_horizon": None,
         "max_temperature": 1.0,
         "one_hot_decay": 0.0,
+        "weight_decay": 0.0,
+        "novelty": False,
+        "visited_only": False,
+        "generation_steps": 0,
+        "generation_share": 0.0,
     }
     state_names = (
         "std",
@@ -92,6 +115,9 @@ class CEM(ArenaAlgorithm):
         "luck",
         "temperature",
         "n_stuck",
+        "total_activity",
+        "n_steps_scored",
+        "wanted_size",
         "generation",
         "in_play",
     )
@@ -102,16 +128,20 @@ class CEM(ArenaAlgorithm):
     horizon_gain: int
     temperature: float
     n_stuck: int
+    total_activity: np.ndarray
+    n_steps_scored: int
+    wanted_size: int
     generation: Generation | None
     in_play: InPlay | None
     _check_spaces = staticmethod(check_spaces)
     _upgrade_format_1 = staticmethod(upgrade_format_1)
+    _upgrade_format_2 = staticmethod(upgrade_format_2)
 
     def __init__(
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        pop_size: int = 16,
+        pop_size: int | None = None,
         n_top: int | None = None,
         initial_std: float | None = None,
         extra_noise_std: float | None = None,
@@ -137,8 +167,16 @@ class CEM(ArenaAlgorithm):
         initial_horizon: int | None = 120,
         horizon_growth: int = 10,
         max_episode_steps: int = 10_000,
-        max_temperature: float = 50.0,
+        max_temperature: float = 1.0,
         one_hot_decay: float = 0.02,
+        weight_decay: float = 0.015,
+        novelty: bool = True,
+        visited_only: bool = True,
+        min_pop_size: int = 16,
+        max_pop_size: int = 512,
+        generation_steps: int = 300,
+        generation_share: float = 0.008,
+        doubling_share: float = 0.5,
     ) -> None:
         self.pop_size, self.n_top, self.n_eval_episodes = pop_size, n_top, n_eval_episodes
         self.initial_std, self.extra_noise_std, self.noise_multiplier = initial_std, extra_noise_std, noise_multiplier
@@ -147,7 +185,10 @@ class CEM(ArenaAlgorithm):
         self.alive_bonus_offset, self.alive_bonus_share = alive_bonus_offset, alive_bonus_share
         self.initial_horizon, self.horizon_growth = initial_horizon, horizon_growth
         self.max_episode_steps, self.max_temperature = max_episode_steps, max_temperature
-        self.one_hot_decay = one_hot_decay
+        self.one_hot_decay, self.weight_decay = one_hot_decay, weight_decay
+        self.novelty, self.visited_only, self.doubling_share = novelty, visited_only, doubling_share
+        self.min_pop_size, self.max_pop_size = min_pop_size, max_pop_size
+        self.generation_steps, self.generation_share = generation_steps, generation_share
         self.n_workers, self.start_method = n_workers, start_method
         self._check_settings()
         super().__init__(
@@ -183,6 +224,7 @@ class CEM(ArenaAlgorithm):
         callback.on_training_start(locals(), globals())
         self._take_up_generation()
         player = self._venue.player(env, self.policy, self.in_play, self.n_workers, self.start_method)
+        monitors = Monitors(env)
         callback.on_rollout_start()
         while self.num_timesteps < total_timesteps:
             generation = self.generation = self.generation or self._new_generation()
@@ -192,8 +234,8 @@ class CEM(ArenaAlgorithm):
                 if new_obs is not None:
                     self._last_obs = new_obs
                 if np.count_nonzero(dones):
-                    for info in unrecorded:
-                        record_episode(env, info, self.num_timesteps)
+                    for index in unrecorded:
+                        monitors.record(index, infos[index], self.num_timesteps)
                     self._update_info_buffer(infos, dones)
                     if generation.is_scored:
                         callback.on_rollout_end()
@@ -226,19 +268,17 @@ class CEM(ArenaAlgorithm):
 
     def _update(self, generation: Generation, log_interval: int | None) -> None:
         """Fit the distribution to the best candidates, and move the policy towards its mean."""
-        rewards, steps, n_episodes, n_cuts = generation.tally
-        scores, lengths = rewards / n_episodes, steps / n_episodes
+        scores, lengths = generation.scores, generation.lengths
         fading = self.noise_multiplier ** (self._n_updates - self.n_stuck)
         if self._n_updates == 0:
             self.alive_bonus, self.first_score = alive_bonus(scores, lengths), float(scores.mean())
+        self.total_activity = self.total_activity + generation.activity.sum(0)
 
         objectives = self._objectives(scores, lengths, fading, generation.mirrored)
+        if explores := self.novelty and generation.gives_no_lead(self.first_score):
+            objectives = ranks_with_novelty(scores, generation.activity, self.total_activity)
         shares = parent_shares(objectives, self.n_top or len(scores) // 2, self.weighted_parents)
-        extra_std = self._spreads()[1] * fading
-        mean, self.std = refit(generation.candidates, shares, self.std, extra_std * self._scales, self.std_smoothing)
-        # Under noisy scores a state's own weights drift, until no candidate tries another action there.
-        mean[self._one_hot_weights] *= 1 - self.one_hot_decay * fading
-        mean = np.where(self._scales > 0, mean, generation.mean)
+        mean, self.std, extra_std = self._refit(generation, shares, fading)
 
         # One generation's mean is a noisy estimate, so the policy trails it.
         n_averaged = max(self.averaged_share * (self._n_updates + 1), 1)
@@ -248,13 +288,7 @@ class CEM(ArenaAlgorithm):
         # Parents that do worse than random play were chosen for dying early, so too much was cancelled.
         if shares @ scores < self.first_score:
             self.alive_bonus *= 0.7
-        # What cannot be told apart within the horizon needs a longer one.
-        is_best = (scores == scores.max()) & (n_cuts > 0)
-        self.horizon_gain += generation.horizon if is_best.sum() > 1 else self.horizon_growth
-        # Some rare rewards are met by steady actions and others by varied ones. A temperature that helps cools slowly.
-        is_stuck = scores.min() == scores.max() <= self.first_score and self.policy.log_std is None
-        self.temperature = self.max_temperature ** self.rng.random() if is_stuck else max(self.temperature / 1.03, 1.0)
-        self.n_stuck += bool(is_stuck and self.max_temperature > 1)
+        self._plan_next(generation, explores)
         self.generation = None
         self._n_updates += 1
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -268,6 +302,38 @@ class CEM(ArenaAlgorithm):
             self.logger.record("train/std", float((self.std / self._scales.clip(1e-30))[self._scales > 0].mean()))
             self.logger.record("train/extra_noise_std", extra_std)
             self.dump_logs()
+
+    def _plan_next(self, generation: Generation, explores: bool) -> None:
+        """Choose the next generation's horizon, temperature and size."""
+        best, steps = generation.scores.max(), generation.tally[STEPS]
+        # What cannot be told apart within the horizon needs a longer one, unless each step only adds to a cost.
+        are_alike = generation.n_best_at_horizon >= max(self.doubling_share * generation.size, 2)
+        doubles = are_alike and not (explores and best < 0)
+        self.horizon_gain += generation.horizon if doubles else self.horizon_growth
+        # Some rare rewards are met by steady actions and others by varied ones. A temperature that helps cools slowly.
+        is_stuck = generation.scores.min() == best <= self.first_score and self.policy.log_std is None
+        self.temperature = self.max_temperature ** self.rng.random() if is_stuck else max(self.temperature / 1.03, 1.0)
+        self.n_stuck += bool(explores or (is_stuck and self.max_temperature > 1))
+        # The differences that are left get ever smaller, so it takes ever more episodes to see them.
+        self.n_steps_scored += int(steps.sum())
+        wanted_steps = max(self.generation_steps, self.generation_share * self.n_steps_scored)
+        self.wanted_size = min(int(wanted_steps / steps.mean()), 2 * generation.size)
+
+    def _refit(self, generation: Generation, shares: np.ndarray, fading: float) -> tuple[np.ndarray, np.ndarray, float]:
+        """The next generation's mean and standard deviation, and the extra spread within that."""
+        # The extra spread and the decay both make up for the noise of a few parents, so more parents need less.
+        fewness = 1.0 if self.n_top else self._least_size() / generation.size
+        initial_std, extra_std = self._spreads()
+        extra_std *= fading * math.sqrt(fewness)
+        mean, std = refit(generation.candidates, shares, self.std, extra_std * self._scales, self.std_smoothing)
+
+        first, activity = self._first_layer, generation.activity
+        if self.visited_only and self.policy.reads_one_hots and first.shape[1] == activity.shape[1]:
+            mean[first] = refit_table(generation.candidates[:, first], generation.mean[first], shares, activity > 0)
+        # Under noisy scores weights drift, until the hidden units are saturated and no candidate acts otherwise.
+        decay = self.weight_decay * min(initial_std / self._default_std(), 1)
+        mean[first] *= 1 - (self.one_hot_decay if self.policy.reads_one_hots else decay) * fading * fewness
+        return np.where(self._scales > 0, mean, generation.mean), std, extra_std
 
     def _objectives(self, scores: np.ndarray, lengths: np.ndarray, fading: float, mirrored: bool) -> np.ndarray:
         """What candidates are ranked by: their scores, less the part that they did not earn."""
@@ -283,8 +349,11 @@ class CEM(ArenaAlgorithm):
 
     def _spreads(self) -> tuple[float, float]:
         """`initial_std` and `extra_noise_std`, with their defaults filled in."""
-        initial = self.initial_std or 0.8 / math.sqrt(math.prod(self.action_space.shape or ()))
+        initial = self.initial_std or self._default_std()
         return initial, 0.7 * initial if self.extra_noise_std is None else self.extra_noise_std
+
+    def _default_std(self) -> float:
+        return 0.8 / math.sqrt(math.prod(self.action_space.shape or ()))
 
     @property
     def horizon(self) -> int:
@@ -296,15 +365,21 @@ class CEM(ArenaAlgorithm):
         self._venue.close()
 
     def _check_settings(self) -> None:
-        check_count("pop_size", self.pop_size, least=2)
+        if self.pop_size is not None:
+            check_count("pop_size", self.pop_size, least=2)
+        check_count("min_pop_size", self.min_pop_size, least=2)
+        check_count("max_pop_size", self.max_pop_size, least=self.min_pop_size)
+        check_count("generation_steps", self.generation_steps, least=0)
         if self.n_top is not None:
             check_count("n_top", self.n_top)
-            check_number("n_top, which cannot exceed pop_size,", self.n_top, most=self.pop_size)
+            check_number("n_top, which cannot exceed pop_size,", self.n_top, most=self.pop_size or self.min_pop_size)
         for name in "n_eval_episodes", "n_workers", "max_episode_steps":
             check_count(name, getattr(self, name))
-        for name in "zero_policy", "mirrored", "weighted_parents":
+        for name in "zero_policy", "mirrored", "weighted_parents", "novelty", "visited_only":
             check_flag(name, getattr(self, name))
         for name in "noise_multiplier", "std_smoothing", "averaged_share", "alive_bonus_share", "one_hot_decay":
+            check_number(name, getattr(self, name), least=0, most=1)
+        for name in "weight_decay", "generation_share", "doubling_share":
             check_number(name, getattr(self, name), least=0, most=1)
         check_count("horizon_growth", self.horizon_growth, least=0)
         check_number("max_temperature", self.max_temperature, least=1)
@@ -318,16 +393,22 @@ class CEM(ArenaAlgorithm):
         if self.alive_bonus_offset is not None:
             check_number("alive_bonus_offset", self.alive_bonus_offset)
 
+    def _least_size(self) -> int:
+        return rounded_size(self.pop_size or self.min_pop_size, getattr(self, "n_envs", 1), self.mirrored)
+
     def _checked_size(self) -> int:
-        size = rounded_size(self.pop_size, getattr(self, "n_envs", 1), self.mirrored)
-        n_weights = sum(parameter.numel() for parameter in self.policy.parameters())
+        """The number of candidates in the next generation."""
+        size, n_weights = self._least_size(), len(self._scales)
+        if self.pop_size is None:
+            wanted = min(self.wanted_size, self.max_pop_size, _MOST_WEIGHTS_TO_GROW // n_weights)
+            size = max(size, wanted - wanted % rounded_size(1, getattr(self, "n_envs", 1), self.mirrored))
         check_array_size("pop_size x the policy's weights", size, n_weights)
         check_array_size("pop_size x n_eval_episodes", size, self.n_eval_episodes)
         return size
 
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # Further envs cost a batched simulator next to nothing, so it gets as many as one round can use.
-        n_envs = 1 if self.n_workers > 1 else -(-self.pop_size // (1 + self.mirrored))
+        n_envs = 1 if self.n_workers > 1 else -(-(self.pop_size or self.min_pop_size) // (1 + self.mirrored))
         self._venue = Venue(env if isinstance(env, str) else None)
         return resolve_env(env, batched_slots=min(n_envs, SIZE_LIMITS["n_envs"]))
 
@@ -335,10 +416,11 @@ class CEM(ArenaAlgorithm):
         self._check_settings()
         self.set_random_seed(self.seed)
         self.policy = self._make_policy()
-        self._checked_size()
         if self.zero_policy:
             self.policy.start_at_zero()
-        self._scales, self._one_hot_weights = self.policy.search_scales(), self.policy.one_hot_weights()
+        self._scales, self._first_layer = self.policy.search_scales(), self.policy.first_layer()
+        self.total_activity, self.n_steps_scored, self.wanted_size = np.zeros(self.policy.n_direct_inputs), 0, 0
+        self._checked_size()
         self.std = self._spreads()[0] * self._scales
         self.mean_offset, self.temperature, self.n_stuck = np.zeros_like(self.std), 1.0, 0
         self.horizon_gain, self.alive_bonus, self.first_score, self.luck = 0, 0.0, 0.0, 0.0

@@ -33,6 +33,16 @@ def alive_bonus(scores: np.ndarray, lengths: np.ndarray) -> float:
     return max(float(np.quantile(scores / lengths, 0.9)), 0.0) if lasting_pays else 0.0
 
 
+def ranks_with_novelty(scores: np.ndarray, activity: np.ndarray, total_activity: np.ndarray) -> np.ndarray:
+    """scores (n,), activity (n, inputs), all activity so far (inputs,) -> ranks (n,), from 0 for the worst.
+
+    Among equal scores, the candidate that met the rarer observations ranks higher. A visit to a discrete state counts
+    as 1 / all visits to it, and a standardised value as its square.
+    """
+    novelty = activity @ (1 / np.where(total_activity > 0, total_activity, np.inf))
+    return np.unique(np.stack([scores, novelty], 1), axis=0, return_inverse=True)[1].ravel()
+
+
 def parent_shares(scores: np.ndarray, n_top: int, weighted: bool) -> np.ndarray:
     """scores (n,) -> each candidate's share in the next generation (n,), which is 0 for all but the parents.
 
@@ -57,3 +67,13 @@ def refit(
     parents -= mean
     variance = shares @ np.square(parents, out=parents) + extra_std**2
     return mean, np.sqrt(smoothing * std**2 + (1 - smoothing) * variance)
+
+
+def refit_table(tables: np.ndarray, old: np.ndarray, shares: np.ndarray, is_visited: np.ndarray) -> np.ndarray:
+    """tables (n, outputs, states), their old mean, shares (n,), is_visited (n, states) -> their new mean.
+
+    A candidate's weights for a state that it never visited took no part in its score, so they would only add noise.
+    Dividing by the root of the visitors' share gives a rare state as large a random step as a common one.
+    """
+    visitors = (shares[:, None] * is_visited).astype(np.float32)
+    return old + np.einsum("ns,nos->os", visitors, tables - old) / np.sqrt(visitors.sum(0).clip(1e-30))

@@ -5,7 +5,7 @@ A VecEnv resets all its envs or none, so candidates play in *rounds*, with one c
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,26 @@ class Round(NamedTuple):
     seed: int
     horizon: int
     temperature: float = 1.0
+
+
+@saved_as("CEM round in play")
+@dataclass
+class InPlay:
+    """All that a round needs to go on from where it is."""
+
+    observations: Any
+    masks: np.ndarray | None
+    rng: np.random.Generator
+    #: The reward so far and the first step of each env's present episode.
+    returns: np.ndarray
+    starts: np.ndarray
+    tally: np.ndarray
+    n_steps: int = 0
+    is_over: bool = False
+    #: (envs, inputs): the sum over the steps of the square of each input to the first layer.
+    activity: np.ndarray | None = None
+    #: (steps, envs, outputs): for sampling actions, drawn ahead.
+    noise: np.ndarray | None = None
 
 
 def rounded_size(pop_size: int, n_envs: int, mirrored: bool) -> int:
@@ -47,6 +67,8 @@ class Generation:
     #: For workers: the observation statistics that each round starts from, and how much of the next one is counted.
     statistics: np.ndarray | None = None
     n_steps_counted: int = 0
+    #: (candidates, inputs): as in `InPlay`, over all of a candidate's rounds.
+    activity: Any = None
 
     @classmethod
     def drawn(
@@ -82,6 +104,25 @@ class Generation:
     def is_scored(self) -> bool:
         return self.n_rounds_played == self.round_seeds.size
 
+    @property
+    def scores(self) -> np.ndarray:
+        return self.tally[REWARDS] / self.tally[EPISODES]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.tally[STEPS] / self.tally[EPISODES]
+
+    @property
+    def n_best_at_horizon(self) -> int:
+        """How many of the candidates with the best score were cut."""
+        scores = self.scores
+        return int(np.count_nonzero((scores == scores.max()) & (self.tally[CUTS] > 0)))
+
+    def gives_no_lead(self, random_score: float) -> bool:
+        """Whether the best tie with nothing gained: they do no better than random play, or were cut with no reward."""
+        second, best = np.sort(self.scores)[-2:]
+        return bool(second == best <= random_score or (self.n_best_at_horizon > 1 and best <= 0))
+
     def _players(self, number: int) -> slice:
         first = number // self.round_seeds.shape[1] * self.n_envs
         return slice(first, first + self.n_envs)
@@ -91,7 +132,11 @@ class Generation:
             self.candidates[self._players(number)], self.round_seeds.item(number), self.horizon, self.temperature
         )
 
-    def add(self, tally: np.ndarray) -> None:
-        """Take the tally (4, envs) of the next round."""
-        self.tally[:, self._players(self.n_rounds_played)] += tally
+    def add(self, tally: np.ndarray, activity: Any) -> None:
+        """Take the tally (4, envs) and the activity (envs, inputs) of the next round."""
+        if self.activity is None:
+            self.activity = np.zeros((self.size, activity.shape[1]), np.float32)
+        players = self._players(self.n_rounds_played)
+        self.tally[:, players] += tally
+        self.activity[players] += activity
         self.n_rounds_played, self.n_steps_counted = self.n_rounds_played + 1, 0

@@ -1,4 +1,4 @@
-"""CEM's files of format 1, in today's form."""
+"""CEM's files of earlier formats, in today's form."""
 
 import math
 from dataclasses import dataclass
@@ -40,3 +40,10 @@ def upgrade_format_1(entries: dict[str, Any], state_dicts: dict[str, Any]) -> No
         "log_std_scale": 0.1,
         "pass_through_gain": 0.0,
     }
+
+
+def upgrade_format_2(entries: dict[str, Any], state_dicts: dict[str, Any]) -> None:
+    """The same for format 2."""
+    entries.update(generation_steps=0, generation_share=0.0, weight_decay=0.0, novelty=False, visited_only=False)
+    entries.update(doubling_share=0.0)
+    entries["policy_defaults"] = {**entries.get("policy_defaults", {}), "table_scale": 1.0, "shared_scale": 1.0}

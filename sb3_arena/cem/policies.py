@@ -3,7 +3,7 @@
 import copy
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -21,7 +21,7 @@ from sb3_arena.networks.policies import DensePolicy
 
 
 @partial(compiled, reorder_sums=True)
-def _run_layer(inputs: np.ndarray, candidates: np.ndarray, weights_at: int, biases_at: int, size: int) -> np.ndarray:
+def run_layer(inputs: np.ndarray, candidates: np.ndarray, weights_at: int, biases_at: int, size: int) -> np.ndarray:
     """inputs (n, inputs) -> (n, size), through the layer that each of n candidates holds from the given columns on."""
     n_rows, n_inputs = inputs.shape
     outputs = np.empty((n_rows, size), np.float32)
@@ -32,6 +32,15 @@ def _run_layer(inputs: np.ndarray, candidates: np.ndarray, weights_at: int, bias
                 total += weights[i] * inputs[row, i]
             outputs[row, unit] = total
     return outputs
+
+
+class Layout(NamedTuple):
+    """Where the parts of a plain perceptron lie in a candidate."""
+
+    #: For each layer, the column of its first weight, that of its first bias, and the number of its outputs.
+    layers: np.ndarray
+    log_stds: slice | None
+    activation: nn.Module
 
 
 @saved_as("CEM MlpPolicy")
@@ -49,6 +58,8 @@ class MlpPolicy(DensePolicy):
     :param log_std_scale: the unit of the log standard deviations of Box actions.
     :param pass_through_gain: with `zero_policy`, the layers after the first start as rotations times this. The first
         candidates are then nearly linear policies. With 0, all layers start at zero.
+    :param table_scale: with discrete observations, for the first layer's weights, each of which serves one state.
+    :param shared_scale: with discrete observations, for the network's other weights, which all states share.
     """
 
     def __init__(
@@ -65,6 +76,8 @@ class MlpPolicy(DensePolicy):
         offset_scale: float = 0.15,
         log_std_scale: float = 0.1,
         pass_through_gain: float = 1.0,
+        table_scale: float = 0.22,
+        shared_scale: float = 0.02,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -72,16 +85,25 @@ class MlpPolicy(DensePolicy):
         )
         self.later_layer_scale, self.bias_scale, self.logit_scale = later_layer_scale, bias_scale, logit_scale
         self.offset_scale, self.log_std_scale, self.pass_through_gain = offset_scale, log_std_scale, pass_through_gain
-        for name in "later_layer", "bias", "logit", "offset", "log_std":
+        self.table_scale, self.shared_scale = table_scale, shared_scale
+        for name in "later_layer", "bias", "logit", "offset", "log_std", "table", "shared":
             check_number(f"{name}_scale", getattr(self, f"{name}_scale"), least=0)
         check_number("pass_through_gain", pass_through_gain, least=0)
 
     def _layers(self) -> list[nn.Linear]:
         return [layer for layer in self.net.modules() if isinstance(layer, nn.Linear)]
 
-    def _one_hot_layer(self) -> nn.Linear | None:
-        reads_rows = self.features_extractor is None and self.normalizer is None
-        return next(iter(self._layers()), None) if reads_rows and count_one_hots(self.observation_space) else None
+    @property
+    def reads_one_hots(self) -> bool:
+        """Whether the network gets discrete observations as they are, with a 1 for each present value."""
+        return (
+            self.features_extractor is None and self.normalizer is None and bool(count_one_hots(self.observation_space))
+        )
+
+    @property
+    def n_direct_inputs(self) -> int:
+        """How many values of the observation the first layer reads. It is 0 behind a features extractor."""
+        return self.n_inputs if self.is_stock else 0
 
     def _gain(self, layer: nn.Module) -> float:
         return self.logit_scale if self.log_std is None and [layer] == self._layers()[-1:] else 1.0
@@ -102,41 +124,55 @@ class MlpPolicy(DensePolicy):
         for module in self.modules():
             own = list(module.parameters(recurse=False))
             n_inputs = max((math.prod(parameter.shape[1:]) for parameter in own), default=1)
-            if module is self._one_hot_layer():
+            if self.reads_one_hots and module in layers[:1]:
                 n_inputs = count_one_hots(self.observation_space)  # The other inputs are 0.
             unit = self._gain(module) / math.sqrt(n_inputs) * (self.later_layer_scale if module in layers[1:] else 1)
             units.update((parameter, unit if parameter.ndim > 1 else unit * self.bias_scale) for parameter in own)
+        if self.reads_one_hots and layers:
+            for parameter in self.net.parameters():
+                units[parameter] *= self.table_scale if parameter is layers[0].weight else self.shared_scale
         if self.log_std is not None:
             units[self.log_std] = self.log_std_scale
             units.update((layer.bias, self.offset_scale) for layer in layers[-1:])
         scales = [np.full(each.numel(), units[each] * each.requires_grad, np.float32) for each in self.parameters()]
         return np.concatenate(scales)
 
-    def one_hot_weights(self) -> np.ndarray:
-        """For each weight, whether it is the first layer's for one value of a discrete observation."""
-        table = None if (layer := self._one_hot_layer()) is None else layer.weight
-        return np.concatenate([np.full(each.numel(), each is table) for each in self.parameters()])
+    def first_layer(self) -> np.ndarray:
+        """The columns of a candidate that hold the first layer's weights, as (outputs, inputs)."""
+        weights = next((layer.weight for layer in self._layers()), None)
+        if weights is None:
+            return np.empty((0, 0), int)
+        columns = self._columns()[weights]
+        return np.arange(columns.start, columns.stop).reshape(weights.shape)
 
-    def population_actor(self, candidates: np.ndarray) -> Function:
-        """Rows -> the head's outputs, with row i run through the network whose weights are row i of `candidates`."""
-        net = self.net
-        parts = net.plain_parts() if self.is_stock and type(net) is Mlp and not has_hooks(net) else None
-        if parts is None:
-            actors = [self._with_weights(weights).actor() for weights in candidates]
-            return lambda rows: np.concatenate([actor(row[None]) for actor, row in zip(actors, rows, strict=True)])
-
+    def _columns(self) -> dict[th.Tensor | None, slice]:
         columns, n_weights = dict[th.Tensor | None, slice](), 0
         for parameter in self.parameters():
             columns[parameter] = slice(n_weights, n_weights := n_weights + parameter.numel())
-        weights, biases = parts[0][::2], parts[0][1::2]
+        return columns
+
+    def layout(self) -> Layout | None:
+        """None if the network has been changed, so that only torch can run it."""
+        net = self.net
+        parts = net.plain_parts() if self.is_stock and type(net) is Mlp and not has_hooks(net) else None
+        if parts is None:
+            return None
+        columns, weights, biases = self._columns(), parts[0][::2], parts[0][1::2]
         layers = [(columns[w].start, columns[b].start, len(b)) for w, b in zip(weights, biases, strict=True)]
-        features, activation = self.features, in_numpy(parts[1])
-        log_stds = None if self.log_std is None else candidates[:, columns[self.log_std]]
+        return Layout(np.array(layers), columns.get(self.log_std), parts[1])
+
+    def population_actor(self, candidates: np.ndarray) -> Function:
+        """Rows -> the head's outputs, with row i run through the network whose weights are row i of `candidates`."""
+        if (layout := self.layout()) is None:
+            actors = [self._with_weights(weights).actor() for weights in candidates]
+            return lambda rows: np.concatenate([actor(row[None]) for actor, row in zip(actors, rows, strict=True)])
+        layers, features, activation = layout.layers.tolist(), self.features, in_numpy(layout.activation)
+        log_stds = None if layout.log_stds is None else candidates[:, layout.log_stds]
 
         def act(rows: np.ndarray) -> np.ndarray:
             values = features(rows)
             for depth, layer in enumerate(layers):
-                values = _run_layer(activation(values) if depth else values, candidates, *layer)
+                values = run_layer(activation(values) if depth else values, candidates, *layer)
             return values if log_stds is None else np.concatenate([values, log_stds], 1)
 
         return act

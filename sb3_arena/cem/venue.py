@@ -1,5 +1,6 @@
 """Where a model's candidates play: on its own env, in local processes or on Ray."""
 
+import os
 import sys
 import weakref
 from contextlib import closing
@@ -10,8 +11,8 @@ import cloudpickle
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_wrapper
 
-from sb3_arena.cem.generation import CUTS, Round
-from sb3_arena.cem.play import InPlay, Player
+from sb3_arena.cem.generation import CUTS, InPlay, Round
+from sb3_arena.cem.play import Player
 from sb3_arena.cem.policies import LinearPolicy, MlpPolicy
 from sb3_arena.cem.process_pool import ProcessPool
 from sb3_arena.cem.ray_workers import RayWorkers
@@ -47,13 +48,15 @@ class Venue:
             if env is not on_ray:
                 raise ValueError("Ray's workers do not see wrappers outside RayWorkers. Make it the last wrapper.")
             return RemotePlayer(on_ray.pool(), policy)
-        if self.pool is None or len(self.pool.processes) != n_workers:
+        if self.pool is None or self.pool.is_closed or len(self.pool.processes) != n_workers:
             self.close()
             self.pool = self._start(env, n_workers, start_method or ("fork" if sys.platform == "linux" else "spawn"))
             self._close_pool = weakref.finalize(self, self.pool.close)
         return RemotePlayer(self.pool, policy)
 
     def _start(self, env: VecEnv, n_workers: int, start_method: str) -> ProcessPool:
+        if start_method == "fork" and not hasattr(os, "fork"):
+            raise ValueError('This system cannot fork. Leave start_method out, or make it "spawn".')
         try:
             make_env = copier(env)
         except ValueError:

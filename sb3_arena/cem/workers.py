@@ -14,7 +14,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_arena.cem.generation import Generation, Round
-from sb3_arena.cem.play import Player, Step
+from sb3_arena.cem.monitors import Monitors
+from sb3_arena.cem.play import LastInfos, Player, Step
 from sb3_arena.cem.policies import MlpPolicy
 from sb3_arena.common.algorithm import global_generators_kept
 from sb3_arena.common.vec_wrapper import copyable
@@ -35,8 +36,9 @@ class Played(NamedTuple):
     """A round, as it comes back from a worker."""
 
     rewards: np.ndarray  # (steps, envs)
-    last_infos: dict[int, dict[int, dict[str, Any]]]  # by step, then by env
+    last_infos: LastInfos
     tally: np.ndarray
+    activity: np.ndarray
     statistics: np.ndarray | None
 
 
@@ -54,23 +56,19 @@ class Worker:
 
     def __init__(self, make_env: EnvMaker) -> None:
         self.env, self.pickled_policy = BaseAlgorithm._wrap_env(make_env()), b""
+        Monitors(self.env).mute()  # The learner writes the files.
 
     def run(self, pickled_policy: bytes, job: tuple[Round, np.ndarray | None]) -> Played:
         if pickled_policy != self.pickled_policy:
             self.player, self.pickled_policy = Player(self.env, cloudpickle.loads(pickled_policy)), pickled_policy
         (round_, statistics), player, normalizer = job, self.player, self.player.policy.normalizer
-        if player.monitor:
-            player.monitor.log = None  # The learner writes the file.
         if normalizer is not None and statistics is not None:
             normalizer.statistics = statistics.copy()
         _seed_global_generators(round_.seed)
-        in_play, all_rewards, last_infos = player.start(round_.seed, seeds_env=True), list[np.ndarray](), {}
-        for _, _, rewards, dones, infos, _ in player.play(round_, in_play):
-            if len(ended := dones.nonzero()[0]):
-                last_infos[len(all_rewards)] = {index: infos[index] for index in ended.tolist()}
-            all_rewards.append(rewards)
+        rewards, last_infos = player.play_through(round_)
+        in_play: Any = player.in_play
         statistics = None if normalizer is None else normalizer.statistics
-        return Played(np.array(all_rewards), last_infos, in_play.tally, statistics)
+        return Played(rewards, last_infos, in_play.tally, in_play.activity, statistics)
 
     def run_in_learner(self, pickled_policy: bytes, job: tuple[Round, np.ndarray | None]) -> Played:
         with global_generators_kept():
@@ -99,18 +97,19 @@ class RemotePlayer:
         jobs = [(generation.round(number), generation.statistics) for number in numbers]
         for played in self.pool.map(self.pickled_policy, jobs):
             n_steps, n_envs = played.rewards.shape
-            all_dones, no_infos = np.zeros((n_steps, n_envs), bool), [dict[str, Any]() for _ in range(n_envs)]
-            for step in range(min(generation.n_steps_counted, n_steps - 1), n_steps):
+            no_dones, no_infos = np.zeros(n_envs, bool), [dict[str, Any]() for _ in range(n_envs)]
+            first = min(generation.n_steps_counted, n_steps - 1)
+            for step, rewards in enumerate(played.rewards[first:], first):
                 generation.n_steps_counted = step + 1
-                infos, ended = no_infos, []
-                if by_env := played.last_infos.get(step):
-                    all_dones[step, list(by_env)] = True
-                    infos, ended = [by_env.get(index, {}) for index in range(n_envs)], list(by_env.values())
+                if (ended := played.last_infos.get(step)) is None:
+                    yield None, None, rewards, no_dones, no_infos, ()
+                    continue
                 if step == n_steps - 1:
-                    generation.add(played.tally)
+                    generation.add(played.tally, played.activity)
                     if normalizer and generation.statistics is not None and played.statistics is not None:
                         normalizer.update_as(generation.statistics, played.statistics)
-                yield None, None, played.rewards[step], all_dones[step], infos, ended
+                dones = np.array([index in ended for index in range(n_envs)])
+                yield None, None, rewards, dones, [ended.get(index, {}) for index in range(n_envs)], list(ended)
 
 
 def check_shareable(env: VecEnv) -> None:
@@ -136,9 +135,10 @@ def _registered_env(spec: gym.envs.registration.EnvSpec, env_id: str, env_kwargs
 def copier(env: VecEnv) -> EnvMaker:
     """A function that makes a copy of `env` in another process."""
     try:
-        return partial(cloudpickle.loads, cloudpickle.dumps(copyable(env)))
+        with Monitors(env).muted():
+            return partial(cloudpickle.loads, cloudpickle.dumps(copyable(env)))
     except Exception as error:  # An object may refuse pickling with any exception.
         raise ValueError(
             f"This env cannot be copied to workers ({error}). Pass its id, or an env that holds no connection, "
-            "process or open file. For a Monitor with a filename, use sb3_arena.make_vec_env(..., monitor_dir=)."
+            "process or open file."
         ) from error
