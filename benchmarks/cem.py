@@ -1,4 +1,4 @@
-"""CEM beside ARS, PPO and EvoTorch."""
+"""How reliably CEM solves CartPole, and its speed beside ARS, EvoTorch and bare envs."""
 
 import logging
 import time
@@ -34,34 +34,39 @@ With our simulator. A model counts if its deterministic policy averages {SOLVED}
 """
 
 
-def _bare_hopper_rate(steps: int) -> float:
-    """Replays what a half-trained policy did, since a step's cost depends on the contacts and on the episode's length."""
-    model, env = CEM("MlpPolicy", HOPPER, seed=0).learn(steps // 2), gym.make(HOPPER)
+def _half_trained_actions(steps: int) -> list[np.ndarray]:
+    """A bare process replays these, since a step's cost depends on the contacts and on the episode's length."""
+    model, env = CEM("MlpPolicy", HOPPER, seed=0).learn(steps), gym.make(HOPPER)
     observation, actions = env.reset(seed=0)[0], []
     while len(actions) < steps:
         actions.append(model.predict(observation)[0])
         observation, _, terminated, truncated, _ = env.step(actions[-1])
         observation = env.reset()[0] if terminated or truncated else observation
+    return actions
+
+
+def _bare_hopper_rate(actions: list[np.ndarray]) -> float:
+    env = gym.make(HOPPER)
     env.reset(seed=0)
     start = time.perf_counter()
     for action in actions:
         if any(env.step(action)[2:4]):
             env.reset()
-    return steps / (time.perf_counter() - start)
+    return len(actions) / (time.perf_counter() - start)
 
 
 def workers() -> str:
     th.set_num_threads(1)
-    steps = 100_000
-    CEM("MlpPolicy", HOPPER).learn(5000)
-    bare = {1: _bare_hopper_rate(steps), 2: sum(in_processes(_bare_hopper_rate, [(steps,)] * 2))}
+    steps = 80_000
+    actions = _half_trained_actions(steps // 2)
+    bare = {1: _bare_hopper_rate(actions), 2: sum(in_processes(_bare_hopper_rate, [(actions,)] * 2))}
     rows = []
     for n_workers, bare_rate in bare.items():
-        rate = np.median([_cem_rate(HOPPER, steps, seed, n_workers=n_workers) for seed in seeds(5)])
+        rate = np.median([_cem_rate(HOPPER, steps, seed, n_workers=n_workers) for seed in seeds(3)])
         rows.append((str(n_workers), f"{rate:,.0f}", f"{bare_rate:,.0f}", f"{rate / bare_rate:.0%}"))
     return f"""## CEM: workers on {HOPPER}
 
-Steps a second over {steps:,} steps of `learn`, with the start of the workers, as the median of 5 seeds. A bare process only steps
+Steps a second over {steps:,} steps of `learn`, with the start of the workers, as the median of 3 seeds. A bare process only steps
 Gymnasium's env, with actions that were recorded before.
 
 {table(("Processes", "CEM", "Bare", "Share"), rows)}
@@ -147,11 +152,11 @@ def throughput() -> str:
         "64 of the user's env, CEM": lambda seed: _cem_rate(make_vec_env(UsersEnv, 64), 64_000, seed, pop_size=64),
         "64 of the user's env, stepping alone": lambda seed: _bare_rate(64, 64_000),
     }
-    rates = np.median([[measure(seed) for measure in contenders.values()] for seed in seeds(10)], axis=0)
+    rates = np.median([[measure(seed) for measure in contenders.values()] for seed in seeds(5)], axis=0)
     (megabytes,) = in_processes(_megabytes_for_large_population, [()])
     return f"""## CEM: steps a second and memory
 
-Medians of 10 seeds, one torch thread, a hidden layer of 16 for all. CartPole is Gymnasium's own env, except in the first row. On it
+Medians of 5 seeds, one torch thread, a hidden layer of 16 for all. CartPole is Gymnasium's own env, except in the first row. On it
 there are {POPULATION} candidates; CEM is timed over `learn`, EvoTorch's CEM over whole generations up to 40,000 steps (`VecGymNE`) or
 one generation (`GymNE`), and ARS over one generation. The user's env is a few lines of numpy with episodes of 100 steps.
 

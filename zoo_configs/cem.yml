@@ -10,6 +10,8 @@ CartPole-v1:
   n_top: 3
   mirrored: false
   initial_horizon: 80
+  doubling_share: 0
+  weight_decay: 0
 
 # A tanh network with small biases is nearly an odd function, which cannot swing a pendulum up.
 Pendulum-v1:
@@ -18,6 +20,7 @@ Pendulum-v1:
   pop_size: 256
   n_top: 48
   initial_std: 1.5
+  weight_decay: 0
   policy_kwargs: {activation_fn: nn.ReLU, bias_scale: 0.5}
 
 # Parallel envs cost our simulators of the next three next to nothing.
@@ -58,3 +61,9 @@ HalfCheetah-v5:
 
 FrozenLake-v1:
   n_timesteps: 300000
+
+CliffWalking-v1:
+  n_timesteps: 1000000
+
+Blackjack-v1:
+  n_timesteps: 150000

@@ -50,6 +50,8 @@ class MlpPolicy(DensePolicy):
     CEM measures the spread of a layer's weights in units of 1 / sqrt(its inputs), so that one setting suits any width.
     The scales below multiply that unit. Other arguments are those of `DensePolicy`.
 
+    :param net_arch: the size of each hidden layer. By default there is one of 16.
+    :param log_std_init: for Box actions, the log of the first standard deviation, where the bounds are -1 and 1.
     :param later_layer_scale: for the weights of the layers after the first.
     :param bias_scale: for biases. Inputs are centred, so a large bias mostly makes a candidate that ignores them.
     :param logit_scale: for a layer that gives logits. With more, a sampled action says more about the weights behind

@@ -3,6 +3,7 @@ default:
   initial_std: {low: 0.2, high: 2, log: true}
   extra_noise_std: {low: 0.1, high: 1, log: true}
   noise_multiplier: {low: 0.97, high: 1}
+  weight_decay: {low: 0, high: 0.05}
   n_eval_episodes: {low: 1, high: 4, log: true}
   initial_horizon: {low: 50, high: 500, log: true}
   policy_kwargs.bias_scale: {low: 0.05, high: 1, log: true}
