@@ -28,7 +28,7 @@ from sb3_arena.cem.distribution import (
 )
 from sb3_arena.cem.generation import InPlay, Round
 from sb3_arena.common.normalizer import Normalizer
-from sb3_arena.envs import UnityVecEnv
+from sb3_arena.envs import AgentsAsSlots, UnityVecEnv
 from tests.toy_envs import Probe
 from tests.unity_player import build
 
@@ -217,6 +217,12 @@ def test_an_episode_that_never_ends_is_cut_and_logged(settings, tmp_path):
 def test_the_horizon_doubles_only_once_half_of_the_candidates_tie_at_it(n_lasting, horizon):
     env = DummyVecEnv([lambda i=i: Probe(length=50 if i < n_lasting else 2) for i in range(8)])
     assert CEM("MlpPolicy", env, 8, mirrored=False, initial_horizon=10, horizon_growth=3).learn(80).horizon == horizon
+
+
+def test_a_match_whose_agents_are_parallel_envs_is_cut_and_logged_once(tmp_path):
+    env = AgentsAsSlots(make_vec_env("sb3_arena/Tennis-v0", 2, monitor_dir=tmp_path))
+    CEM("MlpPolicy", env, initial_horizon=3, seed=0).learn(12)
+    assert [row.split(",")[1] for row in (tmp_path / "0.monitor.csv").read_text().splitlines()[2:]] == ["3", "3"]
 
 
 def test_the_horizon_grows_and_doubles_until_it_reaches_a_late_reward():

@@ -66,7 +66,7 @@ class Actors:
         head: Any = policy.head
         self.policy, self.layout, self.n_inputs = policy, policy.layout(), policy.n_direct_inputs
         is_box = type(head) is Gaussian and head.space.dtype == np.float32 and len(head.space.shape) == 1
-        unchanged = np.float32([[0], [1], [-np.inf], [np.inf]]).repeat(head.n_outputs, 1)
+        unchanged = np.array([[0], [1], [-np.inf], [np.inf]], np.float32).repeat(head.n_outputs, 1)
         self.scale = np.concatenate(head.scale) if is_box else unchanged
         self.is_compiled = bool(
             self.layout

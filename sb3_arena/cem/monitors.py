@@ -20,15 +20,17 @@ class Monitors:
         self.env, stack = env, layers(env)
         singles = stack[-1].envs if isinstance(stack[-1], DummyVecEnv) else []
         self.of_singles: list[Any] = [unwrap_wrapper(single, Monitor) for single in singles]
-        self.of_all = [each for each in stack if isinstance(each, VecMonitor) and not isinstance(each, EpisodeMonitor)]
+        self.of_all: list[Any] = [
+            each for each in stack if isinstance(each, VecMonitor) and not isinstance(each, EpisodeMonitor)
+        ]
 
     def record(self, index: int, info: dict[str, Any], timesteps: int) -> None:
         """Add an episode that they have not seen end, given its env's index and its last `info`."""
         record_episode(self.env, info, timesteps)
         if (episode := info.get("episode")) is None:
             return
-        own = self.of_singles[index] if len(self.of_singles) == self.env.num_envs else None
-        for monitor in filter(None, [own, *self.of_all]):
+        own: Any = self.of_singles[index] if len(self.of_singles) == self.env.num_envs else None
+        for monitor in [own, *self.of_all] if own else self.of_all:
             row = {"r": episode["r"], "l": episode["l"], "t": round(time.time() - monitor.t_start, 6)}
             if monitor is own:
                 monitor.episode_returns.append(row["r"])

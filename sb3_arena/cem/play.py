@@ -144,13 +144,15 @@ class Player:
         """End the episodes that have lasted the whole round, as a time limit would."""
         is_cut = in_play.tally[EPISODES] == 0
         indices, last = is_cut.nonzero()[0].tolist(), in_play.observations
+        # Where each agent of a match is a parallel env, the monitor counts the match, once.
+        n_agents = self.env.num_envs // self.monitor.num_envs if self.monitor else 1
         for index in indices:
             own = {"r": in_play.returns.item(index), "l": in_play.n_steps, "t": 0.0}
-            infos[index]["episode"] = self.monitor.so_far(index) if self.monitor else own
+            infos[index]["episode"] = self.monitor.so_far(index // n_agents) if self.monitor else own
             infos[index]["TimeLimit.truncated"] = True
             infos[index]["terminal_observation"] = (
                 {key: part[index] for key, part in last.items()} if isinstance(last, dict) else last[index]
             )
         self._score(in_play, is_cut.nonzero()[0])
         in_play.tally[CUTS], in_play.starts[is_cut] = is_cut, 0  # To the env they go on, so it needs a reset.
-        return dones | is_cut, indices
+        return dones | is_cut, [index for index in indices if index % n_agents == 0]
