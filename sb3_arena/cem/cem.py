@@ -272,7 +272,8 @@ class CEM(ArenaAlgorithm):
         fading = self.noise_multiplier ** (self._n_updates - self.n_stuck)
         if self._n_updates == 0:
             self.alive_bonus, self.first_score = alive_bonus(scores, lengths), float(scores.mean())
-        self.total_activity = self.total_activity + generation.activity.sum(0)
+        if self.novelty:
+            self.total_activity = self.total_activity + generation.activity.sum(0)
 
         objectives = self._objectives(scores, lengths, fading, generation.mirrored)
         if explores := self.novelty and generation.gives_no_lead(self.first_score):
