@@ -24,7 +24,7 @@ from sb3_arena.cem.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInpu
 from sb3_arena.cem.venue import Venue
 from sb3_arena.common.algorithm import ArenaAlgorithm
 from sb3_arena.common.checks import SIZE_LIMITS, check_array_size, check_choice, check_count, check_flag, check_number
-from sb3_arena.envs.resolve import resolve_env
+from sb3_arena.envs.resolve import resolve_env, shared_among_rivals
 from sb3_arena.networks.policies import check_spaces
 
 #: The population does not grow past so many weights in all, which take 64 MB.
@@ -411,7 +411,7 @@ class CEM(ArenaAlgorithm):
         # Further envs cost a batched simulator next to nothing, so it gets as many as one round can use.
         n_envs = 1 if self.n_workers > 1 else -(-(self.pop_size or self.min_pop_size) // (1 + self.mirrored))
         self._venue = Venue(env if isinstance(env, str) else None)
-        return resolve_env(env, batched_slots=min(n_envs, SIZE_LIMITS["n_envs"]))
+        return shared_among_rivals(resolve_env(env, batched_slots=min(n_envs, SIZE_LIMITS["n_envs"])), self)
 
     def _setup_model(self) -> None:
         self._check_settings()
