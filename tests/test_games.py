@@ -4,6 +4,7 @@ import importlib
 import io
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -196,14 +197,21 @@ class LateMasks(Raid):
         return dict.fromkeys(agents, self.clock)
 
     def step(self, actions):
-        assert self.clock == 0 or set(actions.values()) == {1}
         *results, infos = super().step(actions)
         return *results, {agent: {"action_mask": np.array([0, 1])} for agent in infos}
 
 
+class MasksChecked(gym.ActionWrapper):
+    def action(self, action):
+        game = self.unwrapped.env
+        assert game.clock == 0 or all(action[game.possible_agents.index(agent)] == 1 for agent in game.agents)
+        return action
+
+
 @pytest.mark.parametrize("algorithm", [CEM, REINFORCE, partial(MADDPG, learning_starts=120, batch_size=8)])
 def test_a_shared_policy_obeys_masks_that_only_come_later(algorithm):
-    model = algorithm("MlpPolicy", AgentsAsSlots(make_vec_env(LateMasks, 2)), seed=0).learn(150)
+    env = AgentsAsSlots(make_vec_env(LateMasks, 2, wrapper_class=MasksChecked))
+    model = algorithm("MlpPolicy", env, seed=0).learn(150)
     assert {episode["l"] for episode in model.ep_info_buffer} == {6}
 
 
@@ -227,7 +235,7 @@ def test_a_saved_shared_policy_plays_in_the_games_own_spaces(algorithm, blue_act
         while game.agents:  # The game checks each action against its space.
             actions, _ = policy.predict({agent: observations[agent] for agent in game.agents}, action_masks=infos)
             observations, *_, infos = game.step(actions)
-    assert first_moves == ({0, 1, 2} if algorithm is PPO else {1, 2})  # PPO reads no masks.
+    assert first_moves == {1, 2}
     with pytest.raises(ValueError, match="learned through AgentsAsSlots"):
         SharedPolicy(algorithm("MlpPolicy", "CartPole-v1"))
 

@@ -89,11 +89,13 @@ def test_a_function_that_returns_no_action_is_refused(action):
 def test_numbers_in_the_agents_own_infos_are_metrics():
     class Told(Raid):
         def step(self, actions):
-            return *super().step(actions)[:4], {"red_1": {"gap": 1, "mood": "calm"}, "blue_0": {"gap": np.int8(4)}}
+            told = {"red_0": {"gap": 10}, "red_1": {"gap": 1, "mood": "calm"}, "blue_0": {"gap": np.int8(4)}}
+            *results, infos = super().step(actions)
+            return *results, {agent: told[agent] for agent in infos}
 
     env, model = make_vec_env(Told, monitor_kwargs={"info_keywords": ["gap"]}), whole_match(2, 1, 1, 1)
     means = evaluate(model, env, 1, team="red", metrics="blue_0/gap").means()
-    assert (means["gap"], means["blue_0/gap"]) == (2.5, 4)
+    assert (means["gap"], means["blue_0/gap"]) == (5, 4)  # red_0 counts, though it died.
 
 
 def test_a_model_in_an_agents_own_spaces_is_asked_once_for_all_moves():

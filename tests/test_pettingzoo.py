@@ -54,6 +54,7 @@ def test_a_parallel_env_keeps_its_declarations_by_module_or_registry_id(name):
     [
         (lambda: pettingzoo.make("aec", "classic/tictactoe-v3"), "needs a ParallelEnv"),
         (lambda: "mpe2", "has no parallel_env"),
+        (lambda: "my_game.py", r"no file or class: pettingzoo:my_game\.$"),
         (lambda: "mpe3.simple_v3", "needs the module 'mpe3'"),
     ],
 )
@@ -62,6 +63,11 @@ def test_what_the_contract_cannot_hold_is_named(make, message):
         env = PettingZooEnv(make())
         env.reset()
         env.step(env.action_space.sample())
+
+
+def test_an_id_that_names_a_class_is_told_the_module():
+    with pytest.raises(ValueError, match=r"no file or class: pettingzoo:tests\.toy_games\.$"):
+        make_vec_env("pettingzoo:tests.toy_games:Raid")
 
 
 def test_agents_as_slots_splits_matches_and_suits_stock_ppo():

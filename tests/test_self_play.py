@@ -285,6 +285,23 @@ def test_the_benchmarks_opponents_by_hand():
     assert careful(board([41, 34, 27], [35, 36, 37], (6, 7))) == 6
 
 
+def test_a_player_that_leaves_a_turn_based_game_keeps_its_last_info():
+    class Knockout(Relay):
+        def step(self, action):
+            if action is None:
+                self.agents.remove(self.agent_selection)
+                del self.infos[self.agent_selection]
+                self.agent_selection = "player_1"
+            else:
+                super().step(action)
+                self.terminations["player_0"], self.infos[self.agent_selection]["moves"] = True, self.n_moves
+
+    env = TurnBasedVecEnv([Knockout("001")])
+    assert env.step(np.array([[1, 1]]))[3][0]["agents_out"].tolist() == [True, False]
+    info = [env.step(np.array([[1, 1]]))[3][0] for _ in range(2)][-1]
+    assert info["agent_infos"] == {"player_0": {"moves": 1}, "player_1": {"moves": 3}}
+
+
 def test_the_bare_game_keeps_the_contract():
     env = TurnBasedVecEnv([Relay("01")])
     assert env.reset_infos[0]["agents_acting"].tolist() == [True, False]

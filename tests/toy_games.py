@@ -49,6 +49,7 @@ class Raid(ParallelEnv):
     def step(self, actions):
         assert list(actions) == sorted(self.agents, key=self.possible_agents.index)
         assert all(action in self.action_spaces[agent] for agent, action in actions.items())
+        assert actions.get("red_0") != 0 or not isinstance(self.observation_spaces["red_0"], spaces.Dict)  # Its mask.
         self.clock += 1
         told = self.agents + ["red_1"] * (self.clock == 1)
         rewards = {agent: float(last_value(actions.get(agent, 0)) > (agent == "red_0")) for agent in told}

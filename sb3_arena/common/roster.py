@@ -174,15 +174,21 @@ class Roster:
     def split_action(
         self, joint: np.ndarray, agents: Iterable[int] | None = None, mask: np.ndarray | None = None
     ) -> dict[Any, Any]:
-        """The own actions, by name, of the agents at these positions, or of all. Scores obey `mask`."""
+        """The own actions, by name, of the agents at these positions, or of all.
+
+        They obey `mask`: the best allowed score is taken, and the first allowed option in place of a forbidden choice.
+        """
         joint, actions = np.ravel(joint), {}
         if len(joint) != self.action_slices[-1].stop:
             raise ValueError(f"An action of {len(joint)} values does not fit the match's space, {self.action_space}.")
         for index in range(len(self)) if agents is None else agents:
             parts, own = self.action_parts[index], joint[self.action_slices[index]]
             values, choices = own[: parts.n_values], own[parts.n_values :]
+            allowed = None if mask is None else mask[self.mask_slices[index]]
             if parts.sizes and not self.is_discrete:
-                choices = parts.best_choices(choices, None if mask is None else mask[self.mask_slices[index]])
+                choices = parts.best_choices(choices, allowed)
+            elif parts.sizes and allowed is not None and not allowed.all():
+                choices = parts.best_choices(parts.one_hot(choices.astype(int)), allowed)
             actions[self.names[index]] = parts.build(values, choices)
         return actions
 

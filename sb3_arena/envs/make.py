@@ -36,7 +36,7 @@ _BATCHED = {
 
 def find_spec(env_id: str) -> EnvSpec:
     """Look up `Name-v1`, `Name` (its latest version) or `module:Name-v1` (imported first), as `gymnasium.make` does."""
-    module, _, name = env_id.rpartition(":")
+    module, _, name = env_id.partition(":") if env_id.startswith("pettingzoo:") else env_id.rpartition(":")
     if module == "pettingzoo":
         adapter = "sb3_arena.envs.pettingzoo:PettingZooEnv"
         return EnvSpec(env_id, adapter, disable_env_checker=True, kwargs={"env": name})

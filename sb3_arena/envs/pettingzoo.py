@@ -69,11 +69,13 @@ class PettingZooEnv(gym.Env):
         self._totals = np.zeros(self.n_agents)
         self._acting = self._out = np.zeros(self.n_agents, bool)
         self._mask: np.ndarray | None = None
+        #: Each agent's latest info, so that the metrics of one that has died last until the match ends.
+        self._infos: dict[Any, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         observations, infos = self.env.reset(seed=seed, options=options)
-        self._totals, self._out = np.zeros(self.n_agents), np.zeros(self.n_agents, bool)
+        self._totals, self._out, self._infos = np.zeros(self.n_agents), np.zeros(self.n_agents, bool), {}
         return self._begin_turn({name: observations[name] for name in self.env.agents if name in observations}, infos)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -103,7 +105,8 @@ class PettingZooEnv(gym.Env):
     def _begin_turn(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> tuple[np.ndarray, dict[str, Any]]:
         """The joint observation and the info, given the observations of those who act next."""
         self._acting, self._mask = self.roster.flags(observations), self.roster.join_masks(observations, infos)
-        info: dict[str, Any] = {"agent_infos": infos, "agents_acting": self._acting, "agents_out": self._out}
+        self._infos = {**self._infos, **infos}
+        info: dict[str, Any] = {"agent_infos": self._infos, "agents_acting": self._acting, "agents_out": self._out}
         if self._mask is not None:
             info[MASK_KEY] = self._mask
         return self.roster.join_observations(observations), info
@@ -132,6 +135,9 @@ def game_roster(env: Any, teams: Teams | Literal[False] | None = None, keeps_ima
 
 
 def _make(name: str, kwargs: dict[str, Any]) -> Any:
+    if name.endswith(".py") or ":" in name:
+        meant = name.partition(":")[0].removesuffix(".py").replace("/", ".")
+        raise ValueError(f"Name a module that has parallel_env() or env(), and no file or class: pettingzoo:{meant}.")
     try:
         if "/" in name:
             return import_module("pettingzoo").make("parallel", name, **kwargs)

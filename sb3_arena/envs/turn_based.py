@@ -36,7 +36,7 @@ def is_turn_based(env: Any) -> bool:
 def turn_based_maker(env_id: str) -> Callable[..., Any] | None:
     """What makes the game, if the id is that of a PettingZoo game with no simultaneous form."""
     prefix, _, name = env_id.partition(":")
-    if prefix != "pettingzoo" or not name:
+    if prefix != "pettingzoo" or not name or name.endswith(".py"):
         return None
     with suppress(ModuleNotFoundError):  # The adapter for simultaneous games tells what to install.
         if "/" not in name:
@@ -98,6 +98,8 @@ class TurnBasedVecEnv(VecEnv):
         self._acting, self._out = np.zeros((2, len(games), len(roster)), bool)
         self._masks, self._has_masks = np.ones((len(games), roster.n_options), bool), False
         self._totals = np.zeros((len(games), len(roster)))
+        #: In each match, the last infos of the agents that have left it, which the game forgets.
+        self._past_infos: list[dict[Any, Any]] = [{} for _ in games]
         #: Each match's seed and then its moves, from which a resumed run plays it again.
         self._records: list[list[Any]] = [[] for _ in games]
         self.reset()  # So that the masks are known.
@@ -174,7 +176,7 @@ class TurnBasedVecEnv(VecEnv):
     def _start(self, matches: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         for index, seed in zip(matches, seeds or self.rng.integers(2**31, size=len(matches)).tolist(), strict=True):
             self.games[index].reset(seed=seed, options=self._options[index] or None)
-            self._records[index], self._totals[index], self._out[index] = [seed], 0, False
+            self._records[index], self._past_infos[index], self._totals[index], self._out[index] = [seed], {}, 0, False
         self._observe({index: [self.games[index].agent_selection] for index in matches})
         for index in matches:
             self.reset_infos[index] = self._info(index)
@@ -202,6 +204,7 @@ class TurnBasedVecEnv(VecEnv):
                 return None
             if all(dead[name] or cut[name] for name in game.agents):
                 return [name for name in game.agents if not dead[name]]
+            self._past_infos[index][name] = game.infos.get(name, {})
             self._out[index, roster.position(name)], action = True, None  # PettingZoo's way to take an agent out.
 
     def _is_legal(self, index: int, mover: int, choices: list[int]) -> bool:
@@ -236,10 +239,11 @@ class TurnBasedVecEnv(VecEnv):
     def _last_info(self, index: int, survivors: list[Any]) -> dict[str, Any]:
         self._acting[index] = self.roster.flags(survivors)
         self._out[index] = ~self._acting[index]
+        agent_infos = {**self._past_infos[index], **self.games[index].infos}
         return {
             **self._info(index),
             **self.roster.scores(self._totals[index], self.score),
-            "agent_infos": {name: dict(info) for name, info in self.games[index].infos.items()},
+            "agent_infos": {name: dict(info) for name, info in agent_infos.items()},
             "terminal_observation": self.observations[index].copy(),
             "TimeLimit.truncated": bool(survivors),
         }

@@ -23,6 +23,7 @@ from sb3_arena.common.monitor import EpisodeMonitor
 from sb3_arena.common.seeding import derive_seed
 from sb3_arena.common.wrapper_statistics import WrapperStatistics
 from sb3_arena.envs.self_play import SelfPlay
+from sb3_arena.envs.turn_based import TurnBasedVecEnv
 from sb3_arena.zoo.configs.config import Config, env_changes
 from sb3_arena.zoo.configs.env_ids import is_unity
 from sb3_arena.zoo.runs.agent_base import Agent, PlayEpisodes, are_envs_cheap, check_device, close_env
@@ -185,8 +186,9 @@ class Experiment(Agent):
             return self.evaluate(n_episodes, seed, metrics=metrics)
         batch = self.evaluation_batch()
         env = self.evaluation_env(batch)
-        # A step of a batched simulator costs about the same with any number of envs.
-        max_steps *= max(env.num_envs / self.config.n_envs, 1) if are_envs_cheap(env) else 1
+        # A step of a batched simulator costs about the same with any number of envs. A board game's moves add up.
+        if are_envs_cheap(env) and not isinstance(env.unwrapped, TurnBasedVecEnv):
+            max_steps *= max(env.num_envs / self.config.n_envs, 1)
         max_steps /= len(teams_to_play(env, self.only_team(), None)) or 1
 
         def measure(play: PlayEpisodes) -> Evaluation:
