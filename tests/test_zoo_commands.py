@@ -16,6 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_arena import CEM
 from sb3_arena.cem.policies import MlpPolicy
+from sb3_arena.cli import main
 from sb3_arena.zoo import Config, Experiment, load_agent, resume, train
 from sb3_arena.zoo.results.records import read_episodes
 from sb3_arena.zoo.runs.evaluation import evaluate
@@ -431,3 +432,10 @@ def test_a_bug_in_a_worker_keeps_its_traceback_and_a_refusal_is_one_line(cli, mo
     monkeypatch.setattr(Counter, "step", lambda *_: int("x"))
     with pytest.raises(ValueError, match="invalid literal"):
         cli(command)
+
+
+@pytest.mark.parametrize("flag", ["--seed 0,1,2", "-n 100,000", "-n 100k", "-n 1.5", "-n inf"])
+def test_a_mistyped_count_is_told_how_to_write_one(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(f"{CEM_RUN} {flag}".split())
+    assert f"'{flag.split()[1]}' is not a whole number. Write one as 100000" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,12 @@ if TYPE_CHECKING:
 
 def whole_number(text: str) -> int:
     """Also takes ``1e5`` and ``100_000``."""
-    if not float(text).is_integer():
-        raise ArgumentTypeError(f"{text} is not a whole number")
-    return int(float(text))
+    with suppress(ValueError):
+        if float(text).is_integer():
+            return int(float(text))
+    raise ArgumentTypeError(
+        f"{text!r} is not a whole number. Write one as 100000 or 1e5, and put spaces between several seeds."
+    )
 
 
 PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY:VALUE"}
