@@ -102,7 +102,7 @@ def test_other_files_are_named_for_what_they_are(path):
     with pytest.raises(ValueError, match="holds a CEM, not a REINFORCE"):
         REINFORCE.load(path)
     rewrite(path, "data", lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'))
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         CEM.load(path)
     A2C("MlpPolicy", "CartPole-v1").save(path)
     with pytest.raises(ValueError, match="not saved by sb3_arena"):
