@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_arena import MADDPG, make_vec_env
 from sb3_arena.common.roster import Roster
+from sb3_arena.envs import AgentsAsSlots
 from sb3_arena.maddpg import MlpPolicy
 from sb3_arena.maddpg.actions import ActionLayout, gumbel_softmax
 from sb3_arena.maddpg.credit import Credit
@@ -287,6 +288,11 @@ def test_the_first_episodes_are_logged_without_waiting_for_the_interval():
     model.dump_logs = lambda: logged.append(model.num_timesteps)
     model.learn(44)
     assert logged[:7] == [1, 2, 4, 8, 16, 20, 40]
+
+
+def test_the_agents_of_a_match_can_be_parallel_envs():
+    env = AgentsAsSlots(make_vec_env(SPREAD, env_kwargs={"continuous_actions": True}))
+    assert small(env).learn(90)._n_updates == 7
 
 
 def test_shrinking_averages_squares_of_pixels():

@@ -34,7 +34,7 @@ class Credit:
 
     def __init__(self, roster: Roster, critic: CriticKinds, team_reward: bool) -> None:
         #: For each kind of critic, the agents that own each of its values.
-        self.owners = {
+        self.owners: dict[CriticKind, list[tuple[int, ...]]] = {
             kind: teams if kind == "central" and team_reward else [(i,) for i in sorted(i for t in teams for i in t)]
             for kind, teams in teams_by_critic(critic, roster).items()
         }
@@ -49,9 +49,9 @@ class Credit:
         """(n, agents) -> (n, values)"""
         return agent_rewards @ self._earns
 
-    def of_any_owner(self, flags: np.ndarray | None) -> np.ndarray | None:
-        """(n, agents) -> (n, values). None, which stands for all, stays None."""
-        return None if flags is None else flags @ self._owns
+    def of_any_owner(self, flags: np.ndarray) -> np.ndarray:
+        """(n, agents) -> (n, values)"""
+        return flags @ self._owns
 
     def lives_on(self, in_play: np.ndarray) -> np.ndarray:
         """(n, agents) -> (n, values): whether someone of the value's team is still in play."""

@@ -562,7 +562,7 @@ class MADDPG(ArenaAlgorithm):
         if len(roster := roster_of(self.env)) == len(self.roster):
             self.roster = self.policy.roster = replace(roster, teams=self.roster.teams, roles=self.roster.roles)
 
-    def predict(
+    def predict(  # type: ignore[override]
         self,
         observation: Any,
         state: tuple[np.ndarray, ...] | None = None,

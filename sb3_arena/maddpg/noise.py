@@ -9,7 +9,7 @@ PERSISTENCE = {"normal": 0.0, "ornstein-uhlenbeck": 0.85}
 
 
 def next_noise(noise: np.ndarray, fresh: np.ndarray, persistence: float) -> np.ndarray:
-    """Mix in a standard normal draw so that the standard deviation stays 1: `noise_std` then means the same for each type."""
+    """Mix in a normal draw so that the variance stays 1. `noise_std` then means the same for each type."""
     return persistence * noise + math.sqrt(1 - persistence**2) * fresh if persistence else fresh
 
 

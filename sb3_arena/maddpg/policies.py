@@ -279,11 +279,12 @@ class MlpPolicy(ArenaPolicy):
     def inputs(self, rows: Any) -> Any:
         """n rows, as an array or a tensor -> what the networks read, (n, agents, *shape), as the same."""
         normalizer, rows = self.normalizer, rows.reshape(-1, self.n_agents, self.observations.size)
-        if isinstance(rows, np.ndarray):
-            is_raw = normalizer is None
-            rows = np.multiply(rows, self.input_scale, dtype=np.float32) if is_raw else normalizer.standardize(rows)
+        if normalizer is not None:
+            rows = normalizer.standardize(rows) if isinstance(rows, np.ndarray) else normalizer(rows)
+        elif isinstance(rows, np.ndarray):
+            rows = np.multiply(rows, self.input_scale, dtype=np.float32)
         else:
-            rows = rows.float() * self.input_scale if normalizer is None else normalizer(rows)
+            rows = rows.float() * self.input_scale
         return rows.reshape(-1, self.n_agents, *self.agent_space.shape)
 
     def forward(self, observations: PyTorchObs, action_masks: th.Tensor | None = None) -> th.Tensor:

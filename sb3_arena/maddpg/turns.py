@@ -1,6 +1,7 @@
 """Who takes part in a step, and which options they may pick."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_arena.common.features import as_batch
 from sb3_arena.common.masks import MASK_KEY, MaskReader, as_masks, observed_masks
 from sb3_arena.common.multi_agent import Turn, next_turn, turn_in
+from sb3_arena.common.vec_wrapper import first_infos
 from sb3_arena.maddpg.actions import ActionLayout
 
 #: An agent acts; or waits between two of its actions; or has yet to join; or has left.
@@ -70,7 +72,7 @@ class SituationReader:
         return self._situation(turn_in(infos, self.roster), earlier, masks), following
 
     def _first_infos(self, dones: np.ndarray) -> list[dict[str, Any]]:
-        return [self.env.unwrapped.reset_infos[env] for env in dones.nonzero()[0].tolist()]
+        return list(compress(first_infos(self.env), dones)) if dones.any() else []
 
     def _last_mask(self, info: dict[str, Any]) -> np.ndarray:
         """That of the state in which an episode ended. A method `action_masks` can no longer tell it."""

@@ -44,8 +44,15 @@ def flip_at_random(
 class FlippedReplayBuffer(ReplayBuffer):
     """A `replay_buffer_class` for SB3's SAC, TD3 and DDPG that flips each sampled transition with chance one half.
 
-    The other arguments are those of SB3's `ReplayBuffer`, and the algorithm supplies them.
+    The algorithm supplies all arguments but the last.
 
+    :param buffer_size: how many transitions it holds.
+    :param observation_space: a Box.
+    :param action_space: a Box.
+    :param device: where sampled batches go.
+    :param n_envs: the number of parallel envs.
+    :param optimize_memory_usage: store each observation once, as in SB3.
+    :param handle_timeout_termination: treat a time limit as a truncation, as in SB3.
     :param symmetry: one or several, given through `replay_buffer_kwargs`.
     """
 
