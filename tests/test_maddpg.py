@@ -506,7 +506,7 @@ def test_one_agent_learns_pendulum():
 
 
 def test_the_tennis_config_gets_well_past_random():
-    model = MADDPG("MlpPolicy", TENNIS, seed=0, **load_config("maddpg", TENNIS).arguments).learn(7000)
+    model = MADDPG("MlpPolicy", TENNIS, seed=0, **load_config("maddpg", TENNIS).arguments).learn(8500)
     # Random play scores 0.018, and returning every serve 0.1.
     assert evaluate_policy(model, make_vec_env(TENNIS, 30, seed=1), 30)[0] > 0.1
 

@@ -24,7 +24,6 @@ pytestmark = [pytest.mark.filterwarnings("ignore:No .* ended"), pytest.mark.usef
 
 TENNIS = "sb3_arena/Tennis-v0"
 COURSE = {"action_layer": 1, "layer_norm": False}
-COURSE_FLAGS = "-params policy_kwargs.action_layer:1 policy_kwargs.layer_norm:false"
 
 
 class Ramp(gym.Env):
@@ -152,7 +151,7 @@ def tennis_reward(act):
 
 def test_the_two_commands_give_the_whole_hand_in(cli):
     pytest.importorskip("matplotlib")
-    trained = cli(f"train --algo maddpg --env {TENNIS} --until-solved 0.06 --seed 5 --eval-freq -1 {COURSE_FLAGS}").out
+    trained = cli(f"train --algo maddpg --env {TENNIS} --until-solved 0.06 --seed 5 --eval-freq -1").out
     solved = re.search(r"Solved at episode (\d+):.*The threshold is 0.06", trained)
     assert solved[0] in cli("export --format udacity -o hand_in").out
     names = ["checkpoint_actor.pth", "checkpoint_critic.pth", "scores.csv", "scores.png"]
@@ -234,7 +233,11 @@ def test_an_actor_with_no_such_form_is_refused(make, message):
 
 
 @pytest.mark.parametrize(
-    ("run", "status"), [("--algo reinforce --env CartPole-v1", 1), (f"--algo maddpg --env {TENNIS}", 0)]
+    ("run", "status"),
+    [
+        ("--algo reinforce --env CartPole-v1", 1),
+        ("--algo maddpg --env MountainCarContinuous-v0 --env-kwargs max_episode_steps:20", 0),
+    ],
 )
 def test_the_settings_that_a_refusal_names_mend_it(cli, run, status):
     pytest.importorskip("matplotlib")

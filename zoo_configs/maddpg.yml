@@ -34,6 +34,8 @@ sb3_arena/Tennis-v0: &tennis
   noise_std: 0.6
   final_noise_std: 0.18
   noise_half_life: 2000
+  # The critic is laid out as in Udacity's course, so that `export --format udacity` can write it.
+  policy_kwargs: {action_layer: 1, layer_norm: false}
 
 # The Udacity build, as in: --env unity:Tennis_Linux/Tennis.x86_64. Here n_envs counts players.
 unity:Tennis:
@@ -47,8 +49,6 @@ unity:Tennis:
     match_score: max
     symmetry: {agents: [1, 0]}
     no_graphics: true
-  # The critic is laid out as in Udacity's course, so that `export --format udacity` can write it.
-  policy_kwargs: {action_layer: 1, layer_norm: false}
 
 # These were not tuned on real Unity. Each of Reacher's twenty arms is a parallel env.
 unity:Reacher: &reacher

@@ -1,5 +1,15 @@
-n_timesteps: 160000
-policy: MlpPolicy
+n_timesteps: 100000
 n_envs: 4
-learning_rate: lin_2e-3
-final_noise_std: 0.33
+learning_starts: 300
+n_steps: 4
+batch_size: 96
+pessimism: 1.0
+updates_per_step: 0.1
+opening_updates: 10
+opening_share: 0.4
+noise_std: 0.6
+final_noise_std: 0.18
+noise_half_life: 2000.0
+policy_kwargs:
+  action_layer: 1
+  layer_norm: false
