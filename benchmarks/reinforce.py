@@ -109,6 +109,6 @@ seeds. Each row has its own learning rate, the best on 6 other seeds in a walk a
 
 {table(("", "Learning rate", "Episodes", "Cut off", "Textbook / this"), rows)}
 
-With as many gradient steps on both sides, leaving out old episodes takes {ratio_interval(control, decayed)} as many episodes as
-decayed returns alone, and {ratio_interval(default_control, default)} as many as the default.
+Each control takes as many gradient steps as its counterpart, so the difference is what old episodes add. Without them, decayed
+returns need {ratio_interval(control, decayed)} as many episodes, and the default needs {ratio_interval(default_control, default)} as many.
 """
