@@ -24,19 +24,19 @@ METHOD = (
     "which is the quickest for all of them. A run that never solves counts with its whole budget. ARS and PPO have "
     "rl_zoo3's tuned settings."
 )
-EFFORT_HEADER = ("", "Solved", "Seconds", "Episodes", "Steps", "Steps a second")
+EFFORT_HEADER = ("Algorithm", "Solved", "Seconds", "Episodes", "Steps", "Steps a second")
 
 Builder = Callable[[int], BaseAlgorithm]
 
 
 def mean_score(act: Callable[[np.ndarray], np.ndarray], env_id: str, seed: int, n_episodes: int = 100) -> float:
-    """One episode in each slot of a fresh env, so that short episodes are not favoured."""
+    """One episode in each of some fresh parallel envs, so that short episodes are not favoured."""
     env = make_vec_env(env_id, n_episodes, seed=seed + 10**6)
     observations, scores = env.reset(), {}
     while len(scores) < n_episodes:
         observations, _, dones, infos = env.step(act(observations))
-        for slot in dones.nonzero()[0]:
-            scores.setdefault(slot, infos[slot]["episode"]["r"])
+        for index in dones.nonzero()[0]:
+            scores.setdefault(index, infos[index]["episode"]["r"])
     env.close()
     return float(np.mean(list(scores.values())))
 

@@ -30,7 +30,7 @@ def solving() -> str:
 
 With our simulator. A model counts if its deterministic policy averages {SOLVED} over 100 fresh episodes.
 
-{table(("", "Seeds of 100"), rows)}
+{table(("Settings", "Seeds of 100"), rows)}
 """
 
 
@@ -160,7 +160,7 @@ Medians of 5 seeds, one torch thread, a hidden layer of 16 for all. CartPole is 
 there are {POPULATION} candidates; CEM is timed over `learn`, EvoTorch's CEM over whole generations up to 40,000 steps (`VecGymNE`) or
 one generation (`GymNE`), and ARS over one generation. The user's env is a few lines of numpy with episodes of 100 steps.
 
-{table(("", "Steps a second"), [(name, f"{rate:,.0f}") for name, rate in zip(contenders, rates, strict=True)])}
+{table(("Env and algorithm", "Steps a second"), [(name, f"{rate:,.0f}") for name, rate in zip(contenders, rates, strict=True)])}
 
 With 10,000 candidates of 1,003 weights, the process's peak memory rises by {megabytes:.0f} MB beyond imports.
 """

@@ -230,10 +230,6 @@ def sweep() -> str:
                 pair, growth = f"{algorithm.__name__}, {peer.__name__}", f"{large / small:.2g}x for {job.growth:,}x"
                 rows.append((job.name, pair, _duration(small), gains[0], _duration(large), gains[1], growth))
     n_slower = sum(ratio < 1 for ratio in ratios)
-    summary = [
-        ("Slower than the peer", f"{n_slower} of {len(ratios)}; the lowest ratio is {min(ratios):.2f}x"),
-        ("Time outgrows the work by over a fifth", f"{n_outgrowing} of {len(rows)}"),
-    ]
     header = "Job: sizes", "Ours, peer", "Small", "Peer / ours", "Large", "Peer / ours", "Time for work"
     return f"""## Everyday jobs, small and large
 
@@ -246,5 +242,6 @@ another in each. Our `save` waits for the disk and holds CEM's search and REINFO
 
 {table(header, rows)}
 
-{table(("", "Measured"), summary)}
+The peer is quicker in {n_slower} of these {len(ratios)} cases, which are in bold. Our time outgrows the work by over a fifth in
+{n_outgrowing} of the {len(rows)} rows.
 """

@@ -47,7 +47,7 @@ def solving() -> str:
 
 Class defaults, with our simulator, over 20 seeds.
 
-{table(("", "Measured"), rows)}
+{table(("Figure", "Episodes"), rows)}
 
 Left to train for 20,000 steps, the final model solves it in {holding} of 20 seeds.
 """
@@ -107,7 +107,7 @@ Episodes until 20 training episodes in a row average 195, on our simulator of Ca
 seeds. Each row has its own learning rate, the best on 6 other seeds in a walk along a grid from {LEARNING_RATES[0]:.5f} to
 {LEARNING_RATES[-1]}. A run is cut off at {MOST_EPISODES} episodes, and counts as that. Ratios have 95% bootstrap intervals.
 
-{table(("", "Learning rate", "Episodes", "Cut off", "Textbook / this"), rows)}
+{table(("Form of REINFORCE", "Learning rate", "Episodes", "Cut off", "Textbook / this"), rows)}
 
 Each control takes as many gradient steps as its counterpart, so the difference is what old episodes add. Without them, decayed
 returns need {ratio_interval(control, decayed)} as many episodes, and the default needs {ratio_interval(default_control, default)} as many.

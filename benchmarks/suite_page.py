@@ -37,7 +37,7 @@ def _grouped(rows: Rows, *columns: str) -> dict[tuple, Rows]:
 
 def _count(flags: Iterable[bool]) -> str:
     flags = list(flags)
-    return f"{sum(flags)} of {len(flags)}" if flags else ""
+    return f"{sum(flags)} of {len(flags)}" if flags else "not run"
 
 
 def _peer_runs() -> Rows:
@@ -45,7 +45,7 @@ def _peer_runs() -> Rows:
     rates = {(rate["env"], rate["peer"]): rate for rate in PEER_RATES.find()}
     runs = PEER_RUNS.find()
     for run in runs:
-        run["cpu_seconds"], run["rate"] = run["seconds"], ""
+        run["cpu_seconds"], run["rate"] = run["seconds"], "not measured"
         if rate := rates.get((run["env"], run["peer"])):
             run["seconds"] = min(run["seconds"], (run["steps"] - rate["warm_up_steps"]) / rate["steps_per_second"])
             run["rate"] = f"{rate['steps_per_second']:,}, {rate['way']}"
@@ -64,11 +64,12 @@ def _headline(peer_runs: Rows) -> str:
         our, (our_name,) = min(((Median.of(runs), name) for name, runs in ours.items()), key=lambda x: x[0][::-1])
         ratios.append(np.nan if our.is_bound else peer.value / our.value)
         any_bound |= peer.is_bound
-        ratio = "" if our.is_bound else f"{'over ' * bool(peer.is_bound)}{ratios[-1]:.1f}x"
+        ratio = "unknown" if our.is_bound else f"{'over ' * bool(peer.is_bound)}{ratios[-1]:.1f}x"
         rows.append((env_id, f"{task.score:,}", f"{our_name}: {our} s", f"{peer_name}: {peer} s", ratio))
-    if len(ratios) == len(TASKS) and np.isfinite(ratios).all():
-        rows.append(("Geometric mean", "", "", "", f"{'over ' * bool(any_bound)}{np.exp(np.log(ratios).mean()):.1f}x"))
-    return table(("Task", "Score", "Our quickest", "Quickest peer", "Peer / ours"), rows) if rows else ""
+    known = [ratio for ratio in ratios if np.isfinite(ratio)]
+    mean = f"{'over ' * bool(any_bound)}{np.exp(np.log(known).mean()):.1f}x"
+    headline = table(("Task", "Score", "Our quickest", "Quickest peer", "Peer / ours"), rows)
+    return f"{headline}\n\nThe geometric mean of these {len(known)} ratios is {mean}."
 
 
 def _our_table() -> str:
@@ -93,9 +94,10 @@ def _our_table() -> str:
     counts = ", ".join(f"{key} {task.n_episodes:,}" for key, task in others.items() if task.n_episodes > 20)
     return f"""### Ours
 
-{table(("Task", "Score", "", "Reached", "Seconds", "Steps", "Last score", "Still there at twice the steps"), rows)}
+{table(("Task", "Score", "Algorithm", "Reached", "Seconds", "Steps", "Last score", "Still there at twice the steps"), rows)}
 
-No default was chosen on the unseen tasks, and they were run once. Shop, Ferry, Greenhouse and Workshop are [our own](../benchmarks/own_envs.py).
+The defaults were chosen on other seeds of these tasks, except for those marked unseen, which were run once, at the end.
+Shop, Ferry, Greenhouse and Workshop are [our own](../benchmarks/own_envs.py).
 Where 20 episodes would pass a poor policy by luck, more are played: {counts}.
 "Other units" scales each observed value by a factor of its own, from 1/100 to 100, and moves its zero.{envpool}"""
 
@@ -105,7 +107,7 @@ def _peer_table(peer_runs: Rows) -> str:
     for (env_id, name), runs in sorted(_grouped(peer_runs, "env", "peer").items()):
         medians = Median.of(runs, "steps"), Median.of(runs, "cpu_seconds"), runs[0]["rate"], Median.of(runs)
         rows.append((env_id, name, _count(run["reached"] for run in runs), *medians))
-    return table(("Task", "", "Reached", "Steps", "CPU seconds on one core", "Steps a second on two", "Seconds"), rows)
+    return table(("Task", "Peer", "Reached", "Steps", "CPU seconds on one core", "Steps a second on two", "Seconds"), rows)
 
 
 def section() -> str:
@@ -124,8 +126,8 @@ and gives up when its mean is hopelessly short. "Over" marks a median that rests
 {_peer_table(peer_runs)}
 
 Ours are timed from building the model: with workers by the wall clock, and otherwise in CPU seconds on one core, with the other
-in use. A peer's run is counted in steps and CPU seconds, on one core of a busy
-machine. Its time is those steps over its best rate on two idle cores, or those CPU seconds if they are fewer. The rate is taken over
+in use. A peer's run is counted in steps and CPU seconds, on one core of a busy machine.
+Its time is those steps over its best rate on two idle cores, or those CPU seconds if they are fewer. The rate is taken over
 a few seconds at the start of training, and leaves out compilation and the random warm-up. Where SB3's PPO or SAC has no row, SBX
 stands for it: in short runs on MuJoCo its PPO was somewhat quicker a step, and its SAC about twice as quick. TD3 was not raced.
 
