@@ -1,93 +1,192 @@
-"""Pong from the screen: the shipped recipe, its variants, and PPO on the same env."""
+"""Pong: the standard game, our own, and each choice that the lesson offers.
 
+Scores are kept in results/pong_runs.csv, and only the runs that it lacks are made. One seed of each game is
+trained into the package, as the agent that it ships.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
 import time
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-import torch as th
-from matplotlib.figure import Figure
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.curves import plot_curves
-from benchmarks.harness import IMAGES, in_processes, ratio_interval, table
+from benchmarks.harness import FIRST_SEED, ROOT, in_processes, seeds, table
+from benchmarks.pong_weights import draw_weights
+from benchmarks.records import Records
 from sb3_arena import REINFORCE, make_vec_env
+from sb3_arena.envs import PongInput
 from sb3_arena.envs.pong.emulators import Emulators
 from sb3_arena.zoo import load_config
+from sb3_arena.zoo.configs.env_ids import folder_name
 from sb3_arena.zoo.runs.evaluation import evaluate
 
-PONG = "sb3_arena/Pong-v0"
-RECIPE = load_config("reinforce", PONG)
-SEEDS = range(1006, 1013)
-POINTS_WINDOW = 400
+STANDARD, OURS = "ALE/Pong-v5", "sb3_arena/Pong-v0"
+N_GAMES = 30
+PRETRAINED = Path("sb3_arena", "pretrained")
+SHIPPED_SEEDS = {STANDARD: 3000, OURS: 3001}
+RUNS = Records("pong_runs", "variant seed", "steps score game_ends game_scores")
 
 
-class _Record(BaseCallback):
-    """Notes the score at which the latest points are being won, which does not lag as whole games do, and memory."""
+class Variant(NamedTuple):
+    env_id: str = OURS
+    observation: str | None = None
+    choices: tuple[tuple[str, str], ...] = ()
+    n_seeds: int = 3
+    n_timesteps: int | None = None
 
-    def __init__(self, goal: float = np.inf) -> None:
-        super().__init__()
-        self.goal = goal
-        self.points: list[float] = []
-        self.steps: list[int] = []
-        self.scores: list[float] = []
-        self.megabytes: list[float] = []
-
-    def _on_step(self) -> bool:
-        rewards = self.locals["rewards"]
-        self.points += rewards[rewards != 0].tolist()
-        if self.n_calls % 100 == 0 and len(self.points) >= POINTS_WINDOW:
-            won = self.points[-POINTS_WINDOW:].count(1)
-            self.steps.append(self.num_timesteps)
-            self.scores.append(21 * (2 * won - POINTS_WINDOW) / max(won, POINTS_WINDOW - won))
-        if self.n_calls % 1000 == 0:
-            process = psutil.Process()
-            self.megabytes.append(sum(each.memory_info().rss for each in [process, *process.children()]) / 2**20)
-        return not (self.scores and self.scores[-1] >= self.goal)
+    @property
+    def env_kwargs(self) -> dict[str, str]:
+        return {"observation": self.observation} if self.observation else {}
 
 
-def _score(model: Any, seed: int, env_kwargs: dict[str, Any]) -> float:
-    env = make_vec_env(PONG, 30, env_kwargs=env_kwargs)
-    score = evaluate(model, env, 30, True, seed + 10**6, 27_000).mean
+_SIGMOID, _UNIFORM = ("activation", "sigmoid"), ("init", "uniform")
+GAMES = {STANDARD: Variant(STANDARD, n_seeds=5), OURS: Variant(n_seeds=5)}
+CHOICES = {
+    "Positions": Variant(observation="positions", n_timesteps=800_000),
+    "Sigmoid": Variant(choices=(_SIGMOID,)),
+    "Uniform weights": Variant(choices=(_UNIFORM,)),
+    "All three together": Variant(observation="positions", choices=(_SIGMOID, _UNIFORM), n_timesteps=800_000),
+    "The whole screen": Variant(observation="screen"),
+}
+VARIANTS = GAMES | CHOICES
+
+
+def _train(variant: Variant, seed: int, folder: Path) -> Path:
+    """Run the command that a user would type, and return the path of its model."""
+    run = ROOT / folder / "reinforce" / f"{folder_name(variant.env_id)}_1"
+    shutil.rmtree(run, ignore_errors=True)
+    words = f"train --algo reinforce --env {variant.env_id} --seed {seed} --eval-freq -1".split()
+    if variant.n_timesteps:
+        words += ["-n", str(variant.n_timesteps)]
+    if variant.observation:
+        words += ["--env-kwargs", f"observation:{variant.observation}"]
+    if variant.choices:
+        words += ["-params", *(f"policy_kwargs.{name}:{value}" for name, value in variant.choices)]
+    command = [sys.executable, "-m", "sb3_arena", *words, "-f", folder.as_posix()]
+    subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+    return run / f"{folder_name(variant.env_id)}.zip"
+
+
+def _score(model: REINFORCE, variant: Variant, seed: int) -> float:
+    if variant.env_id == STANDARD:  # Through the plain wrapper and ALE's own env, not on our emulators.
+        env = make_vec_env(STANDARD, 6, wrapper_class=PongInput, vec_env_cls=DummyVecEnv)
+    else:
+        env = make_vec_env(OURS, 6, env_kwargs=variant.env_kwargs)
+    score = evaluate(model, env, N_GAMES, True, seed + 10**6, 27_000).mean
     env.close()
     return score
 
 
-def _train(seed: int, env_kwargs: dict[str, Any], settings: dict[str, Any], picture: bool = False) -> dict[str, Any]:
-    start, record = time.perf_counter(), _Record()
-    env = make_vec_env(PONG, RECIPE.n_envs, env_kwargs=env_kwargs)
-    model = REINFORCE("PongPolicy", env, seed=seed, **settings)
-    built = time.perf_counter()
-    model.learn(RECIPE.n_timesteps, record)
-    end = time.perf_counter()
-    env.close()
-    if picture:
-        _draw_weights(model)
-    return {
-        "seconds": end - start,
-        "rate": model.num_timesteps / (end - built),
-        "score": _score(model, seed, env_kwargs),
-        "curve": (record.steps, record.scores),
-        "megabytes": record.megabytes,
-    }
+def _shrink(model: REINFORCE, path: Path) -> None:
+    """Keep what playing and further training need: no stored rallies, and no state of the emulators."""
+    model.save(path, exclude=["store", "in_play", "new_episodes", "_last_obs", "_last_original_obs"])
+    for name in "checkpoint.zip", ".lock":
+        path.with_name(name).unlink(missing_ok=True)
 
 
-def _draw_weights(model: REINFORCE) -> None:
-    """The hidden units that sway the choice most: what each makes of a pixel lit in this frame."""
-    policy: Any = model.policy
-    weights = policy.hidden_weights.detach().numpy().reshape(2, 40, 40, -1)[1]
-    readout = policy.output.weight.detach().numpy()[0]
-    figure = Figure((10, 5.4), layout="constrained")
-    for axes, unit in zip(figure.subplots(2, 4).flat, np.argsort(-readout)[[0, 1, 2, 3, -1, -2, -3, -4]], strict=True):
-        reach = np.quantile(abs(weights[..., unit]), 0.99)
-        axes.imshow(weights[..., unit], cmap="RdBu_r", vmin=-reach, vmax=reach)
-        axes.set(title=f"Unit {unit}: votes {'up' if readout[unit] > 0 else 'down'}", xticks=[], yticks=[])
-    figure.savefig(IMAGES / "pong-weights.png", dpi=70)
+def measure(name: str, seed: int) -> dict[str, Any]:
+    """One run's record, which is made if there is none."""
+    variant, is_shipped = VARIANTS[name], seed == SHIPPED_SEEDS.get(name)
+    if not RUNS.find(variant=name, seed=seed):
+        with tempfile.TemporaryDirectory() as scratch:
+            path = _train(variant, seed, PRETRAINED if is_shipped else Path(scratch))
+            model = REINFORCE.load(path)
+            games = np.loadtxt(path.with_name("0.monitor.csv"), delimiter=",", skiprows=2, usecols=(0, 1), ndmin=2)
+        if is_shipped:
+            _shrink(model, path)
+        # A point of the curve is the mean of as many games as are played side by side.
+        rounds = np.array_split(games, max(len(games) // model.n_envs, 1))
+        RUNS.put(
+            variant=name,
+            seed=seed,
+            steps=model.num_timesteps,
+            score=_score(model, variant, seed),
+            game_ends=np.cumsum([int(each[:, 1].sum()) for each in rounds]).tolist(),
+            game_scores=[round(float(each[:, 0].mean()), 1) for each in rounds],
+        )
+    return RUNS.find(variant=name, seed=seed)[0]
+
+
+def _runs(variants: dict[str, Variant]) -> dict[str, list[dict[str, Any]]]:
+    return {name: [measure(name, seed) for seed in seeds(variant.n_seeds)] for name, variant in variants.items()}
+
+
+def _score_table(first_heading: str, runs: dict[str, list[dict[str, Any]]]) -> str:
+    rows = [
+        (
+            name,
+            f"{each[0]['steps']:,}",
+            f"{np.median([run['score'] for run in each]):+.1f}",
+            ", ".join(f"{run['score']:+.1f} ({run['seed']})" for run in each),
+        )
+        for name, each in runs.items()
+    ]
+    return table((first_heading, "Steps", "Median score", "Each run (its seed)"), rows)
+
+
+def scores() -> str:
+    runs = _runs(GAMES)
+    curves = {name: [(run["game_ends"], run["game_scores"]) for run in each] for name, each in runs.items()}
+    draw_weights(REINFORCE.load(next((ROOT / PRETRAINED).glob(f"reinforce/{folder_name(STANDARD)}_1/*.zip"))).policy)
+    return f"""## Pong: scores
+
+Each run is `sb3-arena train --algo reinforce --env ID --seed SEED --eval-freq -1`. Its score is the mean of {N_GAMES} fresh games,
+in which the agent takes its likeliest action. A step is 4 frames. `{STANDARD}` has ALE's own sticky actions, at 0.25. It
+is trained on our emulators, and scored on `PongInput(gymnasium.make("{STANDARD}"))`. `{OURS}` has no sticky
+actions, so its score cannot stand beside published ones.
+
+{_score_table("Env", runs)}
+
+The settings were searched on a quick stand-in for the emulator, `tuning/pong_stand_in.py`, and every figure here is from the
+real one. Published Atari agents see the screen as it is and use one design for all games. Ours has an input and shapes that
+were made for Pong, which is why it needs so few steps.
+
+The curves show the games of training, in which actions are drawn at random from the policy. A finished run keeps its last score.
+
+![Score against steps of training: median and quartiles]({plot_curves("pong-learning", {"Pong": curves}, "Steps")})
+"""
+
+
+def choices() -> str:
+    return f"""## Pong: the lesson's choices
+
+Each row makes [one choice](pong.md#the-choices) on `{OURS}`, and changes no other setting but the number of steps.
+Runs are made and scored as above. "All three together" stands for positions, sigmoid and uniform weights.
+
+{_score_table("Choice", _runs(CHOICES))}
+"""
+
+
+class _PeakMemory(BaseCallback):
+    megabytes = 0.0
+
+    def _on_step(self) -> bool:
+        if self.n_calls % 2000 == 0:
+            family = [psutil.Process(), *psutil.Process().children()]
+            self.megabytes = max(self.megabytes, sum(each.memory_info().rss for each in family) / 2**20)
+        return True
+
+
+def _timed(variant: Variant) -> tuple[int, float, float]:
+    """Steps, seconds and megabytes."""
+    config, memory, start = load_config("reinforce", variant.env_id), _PeakMemory(), time.perf_counter()
+    wrapper_class = PongInput if variant.env_id == STANDARD else None
+    env = make_vec_env(variant.env_id, config.n_envs, env_kwargs=variant.env_kwargs, wrapper_class=wrapper_class)
+    model = REINFORCE("PongPolicy", env, seed=FIRST_SEED, **config.arguments).learn(config.n_timesteps, memory)
+    return model.num_timesteps, time.perf_counter() - start, memory.megabytes
 
 
 def _bare_rate() -> float:
-    game = Emulators(1, cell=4).games[0]
+    game = Emulators(1, "court").games[0]
     start = time.perf_counter()
     for frame in range(80_000):
         game.act(3 + frame // 20 % 2)
@@ -96,125 +195,33 @@ def _bare_rate() -> float:
     return 20_000 / (time.perf_counter() - start)
 
 
-def recipe() -> str:
-    runs = [in_processes(_train, [(seed, {}, {}, seed == SEEDS[0])])[0] for seed in SEEDS]
-    bare = sum(in_processes(_bare_rate, [(), ()]))
-    score, seconds, rate = (float(np.median([run[key] for run in runs[:3]])) for key in ("score", "seconds", "rate"))
-    memory = runs[0]["megabytes"]
-    peak, half = max(max(run["megabytes"]) for run in runs), len(memory) // 2
-    outcome = f"{score:+.1f} in {seconds:.0f} s and {RECIPE.n_timesteps:,} steps"
-    summary = [
-        ("Score", outcome),
-        ("Steps a second, training", f"{rate / bare:.0%} of {bare:,.0f}"),
-        ("Memory, all processes", f"{peak:.0f} MB at most"),
-    ]
-    rows = [
-        (s, f"{r['score']:+.1f}", f"{r['seconds']:.0f}", f"{r['rate']:,.0f}") for s, r in zip(SEEDS, runs, strict=True)
-    ]
-    image = plot_curves("pong-learning", {"Pong": {"REINFORCE": [run["curve"] for run in runs]}}, "Steps")
-    return f"""## Pong: the recipe
-
-The shipped config on both cores. The score is the deterministic policy's mean over 30 fresh games, and the time runs from
-making the env to the end of `learn`. The summary is the median of the first three seeds. The six seeds before these are
-left out: the recipe was revised after it fell short on them. Its settings were searched on seeds below 1000, with a quick
-stand-in for the emulator; every figure here is from the real one.
-
-{table(("Seed", "Score", "Seconds", "Steps a second"), rows)}
-
-{table(("", "Measured"), summary)}
-
-The median score of all {len(runs)} seeds is {np.median([run["score"] for run in runs]):+.1f}. In the first run, memory averaged {np.mean(memory[half : half + 3]):.0f} MB at half time and {np.mean(memory[-3:]):.0f} MB at the end. The curve is the game
-score that the last {POINTS_WINDOW} points of training play amount to.
-
-![Pong's learning curve: median and quartiles]({image})
-"""
-
-
-def _megabytes(n_steps: int) -> list[float]:
-    record = _Record()
-    REINFORCE("PongPolicy", make_vec_env(PONG, RECIPE.n_envs), seed=SEEDS[0]).learn(n_steps, record)
-    return record.megabytes
-
-
-def memory() -> str:
-    n_parts = 4
-    (megabytes,) = in_processes(_megabytes, [(n_parts * RECIPE.n_timesteps,)])
-    peaks = [f"{part.max():.0f}" for part in np.array_split(megabytes, n_parts)]
-    steps = [f"{(part + 1) * RECIPE.n_timesteps:,}" for part in range(n_parts)]
-    return f"""## Pong: memory over a long run
-
-One run of {n_parts} times the recipe's length, all processes together. The store holds a fixed number of rallies, so it follows
-their length.
-
-{table(("Up to step", *steps), [("Most MB in that stretch", *peaks)])}
-"""
-
-
-def variants() -> str:
-    seed = SEEDS[0]
-    changes: dict[str, tuple[dict, dict]] = {
-        "Sticky actions at 0.25": ({"sticky_actions": 0.25}, {}),
-        "The whole screen": ({"observation": "screen"}, {}),
-        "Positions": ({"observation": "positions"}, {}),
-        "Sigmoid": ({}, {"policy_kwargs": {"activation": "sigmoid"}}),
-    }
-    runs = [in_processes(_train, [(seed, *change)])[0] for change in changes.values()]
+def speed() -> str:
+    runs = {name: in_processes(_timed, [(VARIANTS[name],)])[0] for name in (*GAMES, "The whole screen")}
+    court_rate, bare_rate = runs[OURS][0] / runs[OURS][1], sum(in_processes(_bare_rate, [(), ()]))
     rows = [
         (
             name,
-            f"{run['score']:+.1f}",
-            f"{run['seconds']:.0f}",
-            f"{RECIPE.n_timesteps:,}",
-            f"{max(run['megabytes']):,.0f}",
+            f"{steps:,}",
+            f"{seconds:.0f}",
+            f"{steps / seconds:,.0f}",
+            f"{steps / seconds / court_rate:.0%}",
+            f"{mb:,.0f}",
         )
-        for name, run in zip(changes, runs, strict=True)
+        for name, (steps, seconds, mb) in runs.items()
     ]
-    return f"""## Pong: variants
+    header = "Env", "Steps", "Seconds", "Steps a second", "Share of the court's speed", "Peak memory, MB"
+    return f"""## Pong: speed and memory
 
-One change to the recipe each, with no tuning of its own, scored as above on one seed, so differences of a few points mean
-little.
+The scores above were measured while the machine did other work, so each row here is one further run, on seed {FIRST_SEED} and
+two idle cores. The time runs from making the env to the end of `learn`, and leaves out Python's start. Memory is that of all
+processes together. With no agent at all, the emulator makes {bare_rate:,.0f} steps a second on the two cores.
 
-{table(("", "Score", "Seconds", "Steps", "Memory, MB"), rows)}
+{table(header, rows)}
 """
 
 
-DECAY_GOAL, DECAY_STEPS = 0, 500_000
-DECAY_RATES = {"Decay": (0.0012, 0.0024, 0.005), "No decay": (0.0024, 0.005, 0.01)}
-N_DECAY_SEEDS = 6
-
-
-def _curve_to_draw_level(variant: str, learning_rate: float, seed: int, steps: int) -> tuple[list[int], list[float]]:
-    th.set_num_threads(1)
-    record, settings = _Record(goal=DECAY_GOAL), {} if variant == "Decay" else {"episode_decay": 0}
-    # The same schedule whatever the run's length.
-    schedule = LinearSchedule(learning_rate, learning_rate * (1 - steps / DECAY_STEPS), 1)
-    REINFORCE("PongPolicy", make_vec_env(PONG, RECIPE.n_envs), schedule, seed=seed, **settings).learn(steps, record)
-    return record.steps, record.scores
-
-
-def decay() -> str:
-    trials = [(name, rate, seed, 160_000) for name, rates in DECAY_RATES.items() for rate in rates for seed in (0, 1)]
-    # Sooner is better and, among runs that are cut off, higher.
-    merits = [np.mean(scores[-5:]) - steps[-1] / 10_000 for steps, scores in in_processes(_curve_to_draw_level, trials)]
-    best = np.reshape(merits, (len(DECAY_RATES), -1, 2)).mean(axis=2).argmax(axis=1)
-    rates = {name: options[index] for (name, options), index in zip(DECAY_RATES.items(), best, strict=True)}
-    calls = [(name, rates[name], seed, DECAY_STEPS) for name in ("No decay", "Decay") for seed in SEEDS[:N_DECAY_SEEDS]]
-    curves = in_processes(_curve_to_draw_level, calls)
-    runs = {"Decay": curves[N_DECAY_SEEDS:], "No decay": curves[:N_DECAY_SEEDS]}
-    needed = {name: [steps[-1] for steps, _ in each] for name, each in runs.items()}
-    rows = [
-        (name, rates[name], ", ".join(f"{s[-1]:,}" + " (cut off)" * (r[-1] < DECAY_GOAL) for s, r in each))
-        for name, each in runs.items()
-    ]
-    return f"""## Pong: decay against no decay
-
-Steps until training play draws level over {POINTS_WINDOW} points, on {N_DECAY_SEEDS} seeds. "No decay" is `episode_decay=0`: one pass over
-each batch of rallies. Each side has the starting learning rate that did best in 160,000 steps on two other seeds, of
-{DECAY_RATES["Decay"]} with decay and {DECAY_RATES["No decay"]} without. A run that is cut off counts as its limit.
-
-{table(("", "Learning rate", "Steps"), rows)}
-
-No decay / decay: {ratio_interval(needed["No decay"], needed["Decay"])}, a 95% bootstrap interval that so few seeds make rough.
-
-![Median training score and quartiles; a finished run keeps its last score]({plot_curves("pong-decay", {"Pong": runs}, "Steps")})
-"""
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Make some of the runs, so that several cores can share them.")
+    parser.add_argument("runs", nargs="+", metavar="VARIANT:SEED", help=f"a variant is one of {', '.join(VARIANTS)}")
+    for name, _, seed in (run.rpartition(":") for run in parser.parse_args().runs):
+        measure(name, int(seed))

@@ -14,6 +14,7 @@ from sb3_arena import REINFORCE, PongPolicy, make_vec_env
 from sb3_arena.envs.pong.positions import locate, with_motion
 from sb3_arena.networks.adam import Adam
 from sb3_arena.networks.pixels import PixelLayer, pack
+from sb3_arena.reinforce.pong_shapes import shapes_for
 from tests.toy_envs import Probe
 
 PONG = "sb3_arena/Pong-v0"
@@ -157,6 +158,13 @@ def test_uniform_weights_are_centred_by_the_first_rallies(observation):
         chances[centre_sums] = policy.outputs(th.from_numpy(observations)).sigmoid().detach()
     assert chances[False].max() > 0.999
     assert (chances[True] - 0.5).abs().max() < 0.2
+
+
+def test_the_shapes_read_the_balls_height_and_speed_by_hand():
+    pictures = np.zeros((2, 168, 80))
+    pictures[0, 93:95, 48] = pictures[1, 95:97, 50] = 1  # 24 pixels below the paddle, and 4 a step down and right.
+    seen, x, y, _, _, speed_x, speed_y, *_ = pictures.ravel() @ shapes_for("centred")
+    np.testing.assert_allclose([seen, 80 + 40 * x, 40 * y, 4 * speed_x, 24 * speed_y], [1, 100, 24, 4, 4], rtol=1e-5)
 
 
 def test_a_subclass_that_reads_pictures_is_given_them_in_training():

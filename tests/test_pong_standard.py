@@ -73,6 +73,15 @@ def test_the_class_and_the_command_use_the_fast_emulators_with_the_ids_own_stick
             assert (env.unwrapped.sticky_actions, env.unwrapped.max_episode_steps) == (sticky_actions, 27_000)
 
 
+def test_a_restored_game_goes_on_as_it_would_have():
+    first, second = (BatchedAlePong(1, None, "centred", sticky_actions=0.25, noop_max=0) for _ in range(2))
+    actions = np.random.default_rng(0).integers(3, size=(2, 30))
+    play(first, actions[0]), second.reset()
+    second.load_state_dict(first.state_dict())
+    for action in actions[1]:
+        np.testing.assert_equal(first.step(action[None])[:3], second.step(action[None])[:3])
+
+
 def test_a_game_that_the_fast_emulators_do_not_play_goes_through_the_wrapper():
     class Subclass(PongInput):
         pass

@@ -60,7 +60,7 @@ def test_enjoy_shows_a_window_or_only_scores(cli, monkeypatch):
 
 @pytest.mark.parametrize(
     ("env_id", "episodes", "least"),
-    [("CartPole-v1", 10, 475), ("sb3_arena/Pong-v0", 2, 19), ("sb3_arena/Tennis-v0", 10, 2)],
+    [("CartPole-v1", 10, 475), ("ALE/Pong-v5", 1, 10), ("sb3_arena/Pong-v0", 2, 19), ("sb3_arena/Tennis-v0", 10, 2)],
 )
 def test_the_shipped_agents_play_well(cli, env_id, episodes, least):
     printed = cli(f"evaluate --pretrained --env {env_id} --episodes {episodes}").out

@@ -129,7 +129,7 @@ class PixelLayer(nn.Module):
         self.shape_weights: Any = None
         if shapes is not None:
             self.shape_weights = nn.Parameter(th.zeros(shapes.shape[1], out_features))
-            self._in_a_shape = pack(shapes.any(1)[None])
+            self._in_a_shape = pack(np.count_nonzero(shapes, axis=1)[None])
 
     def matrix(self) -> th.Tensor:
         """(in_features, out_features). With shapes it is computed anew, so writing into it changes nothing."""
@@ -145,7 +145,8 @@ class PixelLayer(nn.Module):
         return rows @ self.shapes.numpy() if rows.shape[-1] == self.in_features else rows
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        rows, sums = inputs.cpu(), self.bias
+        rows = inputs.cpu()
+        sums: th.Tensor = self.bias
         is_packed = rows.dtype is th.uint8
         if self.weight is not None:
             sums = sums + (_SumLitRows.apply(rows.numpy(), self.weight) if is_packed else rows @ self.weight)
@@ -163,7 +164,7 @@ class PixelLayer(nn.Module):
         )
 
         def forward(rows: np.ndarray) -> np.ndarray:
-            sums = bias
+            sums: Any = bias
             if weight is not None:
                 sums = sums + (_sum_lit_rows(rows, weight) if rows.dtype == np.uint8 else rows @ weight)
             return sums if shape_weights is None else self.sum_shapes(rows) @ shape_weights + sums

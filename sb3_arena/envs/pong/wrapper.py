@@ -14,7 +14,7 @@ from sb3_arena.envs.pong.inputs import check_actions, observation_space, observe
 
 _ALE = "ale_py.env:AtariEnv"
 #: The values of ALE's arguments under which the fast emulators play the same game.
-_AS_FAST = {
+_AS_FAST: dict[str, list[Any]] = {
     "game": ["pong"],
     "frameskip": [1, 2, 4],
     "obs_type": ["rgb", "grayscale"],

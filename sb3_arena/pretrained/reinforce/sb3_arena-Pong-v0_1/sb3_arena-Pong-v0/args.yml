@@ -1,7 +1,7 @@
-format_version: 1
+format_version: 3
 algo: reinforce
 env: sb3_arena/Pong-v0
-seed: 1006
+seed: 3001
 log_folder: sb3_arena/pretrained
 trained_agent: null
 gym_packages: []
@@ -13,6 +13,7 @@ eval_episodes: null
 n_eval_envs: null
 eval_env_kwargs: null
 target_score: null
+until_solved: false
 save_freq: -1
 checkpoint_seconds: 30.0
 save_replay_buffer: false
@@ -23,4 +24,5 @@ progress: false
 track: false
 wandb_project_name: sb3
 wandb_entity: null
+started: 1799079604.0456367
 env_kwargs: null

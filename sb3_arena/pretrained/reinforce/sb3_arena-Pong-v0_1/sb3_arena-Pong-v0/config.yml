@@ -1,4 +1,4 @@
-n_timesteps: 540000
+n_timesteps: 400000
 policy: PongPolicy
-n_envs: 32
-learning_rate: lin_0.0024
+n_envs: 8
+learning_rate: lin_0.004
