@@ -343,7 +343,8 @@ def test_every_shipped_section_is_valid():
         for section in read_yaml(path):
             stand_ins = {"default": "FrozenLake8x8-v1", "unity": "unity:Game", "pettingzoo": "pettingzoo:game"}
             if ":" in section or "-v" in section or section in stand_ins:
-                config = load_config(path.stem.split("_")[0], stand_ins.get(section, section), path.stem)
+                env_id = stand_ins.get(section, section).removesuffix(" until solved")
+                config = load_config(path.stem.split("_")[0], env_id, path.stem, until_solved="solved" in section)
                 assert config.source.endswith(f"{path.name} [{section}]")
 
 

@@ -34,12 +34,15 @@ sb3_arena/Tennis-v0: &tennis
   noise_std: 0.6
   final_noise_std: 0.18
   noise_half_life: 2000
-  # The critic is laid out as in Udacity's course, so that `export --format udacity` can write it.
+
+# The critic of Udacity's course, which `export --format udacity` can write. In a longer run it scores less.
+sb3_arena/Tennis-v0 until solved: &course
+  <<: *tennis
   policy_kwargs: {action_layer: 1, layer_norm: false}
 
 # The Udacity build, as in: --env unity:Tennis_Linux/Tennis.x86_64. Here n_envs counts players.
 unity:Tennis:
-  <<: *tennis
+  <<: *course
   n_timesteps: 50000
   n_envs: 1
   opening_updates: 25  # A step of Unity costs more than an update.

@@ -71,7 +71,7 @@ def config_from(args: Namespace) -> "Config":
         changes["n_timesteps"] = n_timesteps
     import_packages(getattr(args, "gym_packages", None) or [])
     preload("sb3_arena.zoo.runs.training")
-    return zoo.load_config(algo, env_id, conf_file, changes, env_changes)
+    return zoo.load_config(algo, env_id, conf_file, changes, env_changes, until_solved="until_solved" in args)
 
 
 def add_runs_flags(parser: ArgumentParser) -> None:

@@ -359,12 +359,16 @@ def _read_file(path: str | Path) -> dict[Any, Any]:
     return read_yaml(path)
 
 
-def _pick_section(data: dict[Any, Any], path: object, algo: str, env_id: str) -> tuple[str, dict[str, Any] | None]:
+def _pick_section(
+    data: dict[Any, Any], path: object, algo: str, env_id: str, until_solved: bool = False
+) -> tuple[str, dict[str, Any] | None]:
     known = _config_signature(algorithm_class(algo)).types
     keys = [key for key in data if key in known]
     name = next((name for name in section_names(env_id) if name in data), None)
     if name is None:
         return "", expand(data) if keys else None
+    if until_solved and f"{name} until solved" in data:
+        name += " until solved"
     if keys:
         raise ValueError(f"{path}: {keys[0]} stands outside every section. Indent it under the env that it is for.")
     if not isinstance(data[name], dict):
@@ -378,6 +382,7 @@ def load_config(
     conf_file: str | Path | None = None,
     hyperparams: Mapping[str, Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    until_solved: bool = False,
 ) -> Config:
     """Read an env's section of a config file, with any changes laid over it, and check it.
 
@@ -386,12 +391,13 @@ def load_config(
     :param conf_file: a path, or the bare name of a shipped file. By default, the algorithm's own file.
     :param hyperparams: keys that replace the section's. A dotted key replaces one entry of a mapping.
     :param env_kwargs: laid over the section's ``env_kwargs``.
+    :param until_solved: in place of the section NAME, take ``NAME until solved`` if the file has it.
     """
     algorithm_class(algo)
     env_id = full_id(env_id)
     path = config_file(algo, conf_file)
     sections = _read_file(path) if path else {}
-    name, values = _pick_section(sections, path, algo, env_id)
+    name, values = _pick_section(sections, path, algo, env_id, until_solved)
     if name == "default" and not conf_file and algo not in OWN_ALGORITHMS:
         values = None  # rl_zoo3's tune nothing, and name MlpPolicy whatever the algorithm and the observations.
     changes = {**(hyperparams or {}), **env_changes(env_kwargs)}

@@ -24,5 +24,5 @@ progress: false
 track: false
 wandb_project_name: sb3
 wandb_entity: null
-started: 1799079410.4734185
+started: 1799080755.985367
 env_kwargs: null

@@ -10,6 +10,3 @@ opening_share: 0.4
 noise_std: 0.6
 final_noise_std: 0.18
 noise_half_life: 2000.0
-policy_kwargs:
-  action_layer: 1
-  layer_norm: false
