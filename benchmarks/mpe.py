@@ -20,7 +20,13 @@ from sb3_arena.envs import PettingZooEnv
 RUNS = Records("mpe_runs", "game steps local seed team", "against_random against_trained seconds")
 SPEAKER, SPREAD, ADVERSARY = "simple_speaker_listener_v4", "simple_spread_v4", "simple_adversary_v3"
 #: Each game with its steps and its number of seeds.
-MAIN_RUNS = [(SPEAKER, 10_000, 5), (SPREAD, 10_000, 5), (ADVERSARY, 10_000, 5), ("simple_tag_v4", 30_000, 1)]
+MAIN_RUNS = [
+    (SPEAKER, 10_000, 5),
+    (SPREAD, 10_000, 5),
+    (ADVERSARY, 10_000, 5),
+    ("simple_tag_v4", 30_000, 5),
+    (ADVERSARY, 100_000, 1),
+]
 OTHER_GAMES = [
     "simple_v3",
     "simple_push_v3",

@@ -96,7 +96,13 @@ def decay() -> str:
     rates = {rung: _best_rate(rung) for rung in LADDER}
     runs = {rung: [_episodes_to_solve(rung, rates[rung], seed) for seed in seeds(16)] for rung in LADDER}
     rows = [
-        (rung, np.format_float_positional(rates[rung]), f"{np.median(n):g}", n.count(MOST_EPISODES), ratio_interval(runs["Textbook"], n))
+        (
+            rung,
+            np.format_float_positional(rates[rung]),
+            f"{np.median(n):g}",
+            n.count(MOST_EPISODES),
+            ratio_interval(runs["Textbook"], n),
+        )
         for rung, n in runs.items()
     ]
     rows[0] = (*rows[0][:-1], "1x")

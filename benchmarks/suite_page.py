@@ -107,7 +107,9 @@ def _peer_table(peer_runs: Rows) -> str:
     for (env_id, name), runs in sorted(_grouped(peer_runs, "env", "peer").items()):
         medians = Median.of(runs, "steps"), Median.of(runs, "cpu_seconds"), runs[0]["rate"], Median.of(runs)
         rows.append((env_id, name, _count(run["reached"] for run in runs), *medians))
-    return table(("Task", "Peer", "Reached", "Steps", "CPU seconds on one core", "Steps a second on two", "Seconds"), rows)
+    return table(
+        ("Task", "Peer", "Reached", "Steps", "CPU seconds on one core", "Steps a second on two", "Seconds"), rows
+    )
 
 
 def section() -> str:

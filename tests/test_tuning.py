@@ -412,7 +412,13 @@ def test_the_pruning_callback_stops_any_model_at_once(level, state, steps):
     assert (own.trials[0].state.name, own.trials[0].value, model.num_timesteps) == (state, level, steps)
 
 
-@pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda script: script.name)
+def test_the_search_on_pongs_stand_in_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["pong_search", "centred", "{gamma: 0.9}", "--steps", "800", "--n-seeds", "1"])
+    runpy.run_path(str(SCRIPTS / "pong_search.py"), run_name="__main__")
+    assert re.fullmatch(r"\{'gamma': 0.9}, seed 0: -\d+\.\d\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("script", sorted({*SCRIPTS.glob("*.py")} - {*SCRIPTS.glob("pong_*")}), ids=lambda x: x.name)
 def test_the_scripts_run(script, monkeypatch, capsys):
     """With their own settings, but for a few steps."""
 

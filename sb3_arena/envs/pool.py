@@ -28,8 +28,9 @@ class EnvPoolVecEnv(VectorEnvAdapter):
         names = {*envpool.make_spec(task).config._fields, "render_mode"} - {"num_envs", "batch_size", "seed"}
         for name in kwargs:
             check_choice("EnvPool argument", name, names)
-        self._make: partial[Any] = partial(envpool.make_gymnasium, task, num_envs=n_envs, **kwargs)
-        super().__init__(self._make())
+        self._make = partial(envpool.make_gymnasium, task, num_envs=n_envs, **kwargs)
+        pool: Any = self._make()  # It has a `VectorEnv`'s methods, but is none.
+        super().__init__(pool)
 
     def reset(self) -> Any:
         if self._seeds[0] is not None:  # A pool takes its seed only when it is made.
