@@ -411,7 +411,7 @@ class CEM(ArenaAlgorithm):
         # Further envs cost a batched simulator next to nothing, so it gets as many as one round can use.
         n_envs = 1 if self.n_workers > 1 else -(-(self.pop_size or self.min_pop_size) // (1 + self.mirrored))
         self._venue = Venue(env if isinstance(env, str) else None)
-        return shared_among_rivals(resolve_env(env, batched_slots=min(n_envs, SIZE_LIMITS["n_envs"])), self)
+        return shared_among_rivals(resolve_env(env, min(n_envs, SIZE_LIMITS["n_envs"])), self)
 
     def _setup_model(self) -> None:
         self._check_settings()

@@ -23,7 +23,7 @@ class BatchedEnv(VecEnv):
     state_names: ClassVar[tuple[str, ...]] = ()
     render_fps: ClassVar[int] = 30
     #: Whether a further env costs next to nothing.
-    has_cheap_slots: ClassVar[bool] = True
+    has_cheap_envs: ClassVar[bool] = True
     spec: EnvSpec | None = None
 
     def __init__(

@@ -15,11 +15,11 @@ from sb3_arena.envs.self_play import SelfPlay
 from sb3_arena.envs.turn_based import DEFAULT_MATCHES, TurnBasedVecEnv, turn_based_maker
 
 
-def resolve_env(env: Any, batched_slots: int, atari_wrapper: Any = None) -> Any:
+def resolve_env(env: Any, n_batched_envs: int, atari_wrapper: Any = None) -> Any:
     """Turn whatever a user may pass for an env into a monitored VecEnv whose arrays are safe to keep.
 
     :param env: an id, an env of Gymnasium, old Gym or PettingZoo, a `VectorEnv` or a `VecEnv`. None stays None.
-    :param batched_slots: how many parallel envs an id gets if it is batched, which makes them cheap. Any other gets
+    :param n_batched_envs: how many parallel envs an id gets if it is batched, which makes them cheap. Any other gets
         one, since copies of it may be heavy or may not be able to run side by side.
     :param atari_wrapper: goes around an Atari env that is given by its id, or that still has ALE's own actions.
     """
@@ -27,16 +27,16 @@ def resolve_env(env: Any, batched_slots: int, atari_wrapper: Any = None) -> Any:
         return None
     if atari_wrapper and is_bare_atari(env):
         env = (
-            make_vec_env(env, batched_slots, wrapper_class=atari_wrapper)
+            make_vec_env(env, n_batched_envs, wrapper_class=atari_wrapper)
             if isinstance(env, str)
             else atari_wrapper(env)
         )
     if not isinstance(env, str):
         return _against_itself(monitored(as_vec_env(env)))
-    check_count("n_envs", batched_slots)
+    check_count("n_envs", n_batched_envs)
     if turn_based_maker(env):
         return _against_itself(make_vec_env(env, DEFAULT_MATCHES))
-    batched = None if env.startswith("unity:") else batched_env(find_spec(env), batched_slots, {})
+    batched = None if env.startswith("unity:") else batched_env(find_spec(env), n_batched_envs, {})
     return make_vec_env(env) if batched is None else EpisodeMonitor(batched)
 
 

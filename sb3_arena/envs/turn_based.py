@@ -82,7 +82,7 @@ class TurnBasedVecEnv(VecEnv):
     """
 
     spec: EnvSpec | None = None
-    has_cheap_slots = True
+    has_cheap_envs = True
 
     def __init__(self, games: Sequence[Any], score: str = "sum", teams: Teams | Literal[False] | None = None) -> None:
         check_choice("score", score, SCORE_RULES)

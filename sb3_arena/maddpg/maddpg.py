@@ -538,7 +538,7 @@ class MADDPG(ArenaAlgorithm):
 
     def _resolve_env(self, env: GymEnv | str | None) -> GymEnv:
         # Updates take most of the time, so further parallel envs would only leave more episodes unfinished.
-        return resolve_env(env, batched_slots=4)
+        return resolve_env(env, n_batched_envs=4)
 
     def _prepare_replay(self) -> None:
         check_env_fits(self)

@@ -65,7 +65,7 @@ def check_symmetry(
     """
     check_count("n_steps", n_steps, least=40 * STEPS_BETWEEN_RESETS)
     check_number("tolerance", tolerance, least=0, below=1)
-    made = resolve_env(env, batched_slots=8)
+    made = resolve_env(env, n_batched_envs=8)
     venv = made if isinstance(made, VecEnv) else DummyVecEnv([lambda: made])
     try:
         if unwrap_vec_normalize(venv):

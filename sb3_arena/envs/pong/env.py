@@ -32,7 +32,7 @@ class BatchedPong(BatchedEnv):
     n_actions = 2
     observations: ClassVar[tuple[str, ...]] = ("court", "screen", "positions")
     render_fps = 60 // FRAMES_PER_STEP
-    has_cheap_slots = False  # Each is a whole emulator.
+    has_cheap_envs = False  # Each is a whole emulator.
 
     def __init__(
         self,
@@ -81,14 +81,14 @@ class BatchedPong(BatchedEnv):
         pictures = np.unpackbits(frames.reshape(-1)).reshape(*frames.shape[:-1], -1)
         return observe(self.observation, pictures, self.last_actions[envs])
 
-    def _start(self, slots: np.ndarray) -> np.ndarray:
-        idle_frames = self.rng.integers(min(1, self.noop_max), self.noop_max, len(slots), endpoint=True)
+    def _start(self, envs: np.ndarray) -> np.ndarray:
+        idle_frames = self.rng.integers(min(1, self.noop_max), self.noop_max, len(envs), endpoint=True)
         for group, share in zip(self.groups, self.shares, strict=True):
-            own = (share.start <= slots) & (slots < share.stop)
-            group.ask("start", (slots[own] - share.start).tolist(), idle_frames[own].tolist())
-        self.frames[slots] = np.concatenate([group.answer() for group in self.groups])[:, None]
-        self.last_moves[slots] = self.last_actions[slots] = STILL
-        return self._observe(slots)
+            own = (share.start <= envs) & (envs < share.stop)
+            group.ask("start", (envs[own] - share.start).tolist(), idle_frames[own].tolist())
+        self.frames[envs] = np.concatenate([group.answer() for group in self.groups])[:, None]
+        self.last_moves[envs] = self.last_actions[envs] = STILL
+        return self._observe(envs)
 
     def _moves_by_frame(self, actions: np.ndarray) -> list[list[int]]:
         check_actions(actions.tolist(), self.n_actions)
@@ -111,9 +111,9 @@ class BatchedPong(BatchedEnv):
             self.frames[share, 1] = np.frombuffer(pictures, np.uint8).reshape(-1, *self.frames.shape[2:])
         return self._observe(slice(None)), rewards, game_over
 
-    def _draw(self, slot: int) -> np.ndarray:
-        group, share = next(pair for pair in zip(self.groups, self.shares, strict=True) if slot < pair[1].stop)
-        group.ask("draw", slot - share.start)
+    def _draw(self, env: int) -> np.ndarray:
+        group, share = next(pair for pair in zip(self.groups, self.shares, strict=True) if env < pair[1].stop)
+        group.ask("draw", env - share.start)
         return group.answer()
 
     def _games(self) -> list[np.ndarray]:

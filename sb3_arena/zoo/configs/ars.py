@@ -24,7 +24,7 @@ class ARS(sb3_contrib.ARS):
         return self
 
     def _trigger_callback(self, _locals: dict, _globals: dict, callback: BaseCallback, n_envs: int) -> None:
-        # This runs once for each slot, and the original counts all slots each time and ignores a stop.
+        # This runs once for each env, and the original counts all envs each time and ignores a stop.
         self.num_timesteps += 1
         if not callback.on_step():
             raise _Stopped(callback)

@@ -16,7 +16,7 @@ UNITY_EDITOR = "unity:"
 
 
 def is_unity(env_id: str) -> bool:
-    """For these ids, ``n_envs`` counts player processes, each of which has slots of its own."""
+    """For these ids, ``n_envs`` counts player processes, each of which has parallel envs of its own."""
     return env_id.startswith("unity:")
 
 

@@ -211,7 +211,7 @@ def close_env(env: VecEnv) -> None:
 
 def are_envs_cheap(env: VecEnv) -> bool:
     """Whether a further parallel env costs next to nothing, as in a batched simulator."""
-    return getattr(env.unwrapped, "has_cheap_slots", False)
+    return getattr(env.unwrapped, "has_cheap_envs", False)
 
 
 def spec_of_copies(env: VecEnv) -> EnvSpec | None:
