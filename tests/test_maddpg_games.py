@@ -142,9 +142,10 @@ def test_an_agent_that_waits_keeps_its_own_value():
 
 @pytest.mark.parametrize("team_reward", [False, True])
 @pytest.mark.parametrize("critic", ["central", {"red": "local"}, {"red": "per_agent", "blue": "local"}, "local"])
-def test_each_teams_critic_reads_and_steers_what_it_should(critic, team_reward):
+@pytest.mark.parametrize("names", ["red_0 blue_0 red_1", "red_0 red_1 blue_0", "blue_0 red_0 red_1"])
+def test_each_teams_critic_reads_and_steers_what_it_should(names, critic, team_reward):
     th.manual_seed(0)
-    agents = roster(["red_0", "blue_0", "red_1"], spaces.Box(-1, 1, (1,)))
+    agents = roster(names.split(), spaces.Box(-1, 1, (1,)))
     policy = MlpPolicy(agents.observation_space, agents.action_space, True, critic, team_reward, False, agents)
     observations, actions = th.randn(4, 3, 2, requires_grad=True), th.randn(4, 3, 1, requires_grad=True)
     plain, steering = policy.critic(observations, actions), policy.critic.through_own_actions(observations, actions)

@@ -25,17 +25,19 @@ class Sharing:
 
     def __init__(self, networks: Networks) -> None:
         self.n_networks = networks if isinstance(networks, int) else len(networks)
-        self._order: list[int] | None = None
+        self._order: list[int] | slice = slice(None)
         self._places: list[int] | None = None
         if not isinstance(networks, int):
             # A network with fewer agents than the others repeats one of them.
             order = np.concatenate([np.resize(agents, max(map(len, networks))) for agents in networks]).tolist()
-            if order != list(range(len(order))):
+            if order == list(range(len(order))):
+                self._order = slice(len(order))  # The match may have further agents, whom other networks serve.
+            else:
                 self._order, self._places = order, [order.index(agent) for agent in sorted(set(order))]
 
     def by_network(self, values: Any) -> Any:
         """(n, agents, ...) -> (networks, rows, size), or (rows, size) for one network."""
-        values = values if self._order is None else values[:, self._order]
+        values = values[:, self._order]
         n, n_agents = values.shape[:2]
         if self.n_networks == 1:
             return values.reshape(n * n_agents, -1)
