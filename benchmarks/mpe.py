@@ -155,7 +155,7 @@ def race() -> str:
             "## MADDPG against AgileRL",
             "Both play mpe2's own games with continuous actions, and time is in CPU seconds on one core. AgileRL 2.58 "
             "runs MATD3 once, with the settings of its speaker-listener tutorial: a population of four on eight parallel "
-            "envs. That tutorial is written for far longer runs. Its best agent is scored after each generation, and "
+            "envs. That tutorial is written for far longer runs, and in these it stayed near random play. Its best agent is scored after each generation, and "
             f"MADDPG, with the class defaults, every {RACE_INTERVAL:,} steps. A score is the agents' summed return over "
             "the same 100 matches, played off the clock. Ours is the median and range of 3 seeds. AgileRL's runs are "
             "kept in `benchmarks/results/`, and `benchmarks/agilerl_peer.py` says how to repeat them.",
